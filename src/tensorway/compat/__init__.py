@@ -1,0 +1,1 @@
+"""Drop-ins: programs written for other libraries run on Tensorway through these."""

@@ -1,0 +1,1 @@
+"""Adapters that let inference engines keep their KV tensors in the cache."""
