@@ -1,0 +1,110 @@
+"""Runs the cache benchmark with Valkey (or Redis) as one more subject, through redis-py with hiredis."""
+
+import argparse
+import contextlib
+import shutil
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import redis
+
+import tensorway
+from tensorway.bench.cache import (
+    DEFAULT_SHAPES,
+    Batch,
+    Figure,
+    Memcpy,
+    Shape,
+    Subject,
+    Tensorway,
+    Workspace,
+    measure,
+)
+from tensorway.cli.bench import print_figures
+from tensorway.units import MIB
+
+DATA_BYTES = 512 * MIB
+
+
+class Valkey:
+    name = "valkey"
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def put(self, batch: Batch) -> None:
+        if len(batch.keys) == 1:
+            self._client.set(batch.keys[0], batch.sources[0])
+            return
+        pipeline = self._client.pipeline(transaction=False)
+        for key, source in zip(batch.keys, batch.sources, strict=True):
+            pipeline.set(key, source)
+        pipeline.execute()
+
+    def get(self, batch: Batch) -> None:
+        if len(batch.destinations[0]) < MIB:
+            values = self._client.mget(batch.keys)
+        else:
+            pipeline = self._client.pipeline(transaction=False)
+            for key in batch.keys:
+                pipeline.get(key)
+            values = pipeline.execute()
+        for destination, value in zip(batch.destinations, values, strict=True):
+            destination[:] = value
+
+    def end_round(self, batches: Sequence[Batch]) -> None:
+        # Off the clock: its eviction is approximate, and would drop keys that the round is about to read.
+        self._client.flushall()
+
+
+@contextlib.contextmanager
+def running_valkey(program: str) -> Iterator[Valkey]:
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--appendonly", "no"]
+    with subprocess.Popen(
+        [*command, "--maxmemory-policy", "allkeys-lru"], stdout=subprocess.DEVNULL
+    ) as server:
+        try:
+            pool = redis.ConnectionPool(host="127.0.0.1", port=port, socket_read_size=MIB)
+            client = redis.Redis(connection_pool=pool)
+            while server.poll() is None:
+                with contextlib.suppress(redis.ConnectionError):
+                    client.ping()
+                    break
+                time.sleep(0.05)
+            # Freed memory stays with the allocator, so that the next round's sets touch no new pages.
+            client.config_set("jemalloc-bg-thread", "no")
+            yield Valkey(client)
+        finally:
+            server.terminate()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--server", default=shutil.which("valkey-server") or shutil.which("redis-server"))
+    parser.add_argument("--batch", type=Shape.parse, action="append", metavar="COUNTxSIZE")
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    if not options.server:
+        parser.error("Neither valkey-server nor redis-server is on PATH. Install one, or pass --server.")
+
+    with (
+        running_valkey(options.server) as valkey,
+        tensorway.local_node(memory=DATA_BYTES * 5 // 4) as node,
+        tensorway.connect(node.address, transport="shm") as shm,
+        tensorway.connect(node.address, transport="tcp") as tcp,
+    ):
+        subjects: list[Subject] = [Memcpy(), Tensorway(shm), Tensorway(tcp), valkey]
+        workspace = Workspace(DATA_BYTES)
+        figures: list[Figure] = []
+        for shape in options.batch or DEFAULT_SHAPES:
+            figures += measure(subjects, shape, workspace, rounds=options.rounds)
+    print_figures(figures, baselines=("memcpy", "valkey"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+// One call's keys, buffers and results. Every item is kUnavailable until something answers it, so a call that
+// fails half-way has the right results, and can be tried again for the rest.
+#pragma once
+
+#include <string>
+
+#include "store/index.h"
+
+namespace tensorway {
+
+class Batch {
+ public:
+  virtual ~Batch() = default;
+
+  std::vector<Item> items;
+  Stamps stamps;
+  // The caller gave no buffers: allocate() makes them once the sizes are known.
+  bool allocates = false;
+  // For a put, the position whose value stands for each key, if two are the same; filled on first need.
+  std::vector<u32> winners;
+
+  virtual void allocate(std::span<const Item> round) = 0;
+
+  // The caller's memory for the items of `round` that are kOk.
+  std::vector<Span> spans_of(std::span<const Item> round) const {
+    std::vector<Span> spans;
+    spans.reserve(round.size() + 1);
+    for (u32 i = 0; i < round.size(); ++i) {
+      if (round[i].status != Status::kOk) continue;
+      for (u64 piece = first_piece_[round[i].position]; piece < first_piece_[round[i].position + 1];
+           ++piece) {
+        if (pieces_[piece].size) spans.push_back({pieces_[piece].data, pieces_[piece].size, i});
+      }
+    }
+    return spans;
+  }
+
+ protected:
+  std::string names_;
+  std::vector<Span> pieces_;
+  std::vector<u64> first_piece_{0};  // for each item, and one past the last
+};
+
+}  // namespace tensorway

@@ -1,0 +1,167 @@
+#include "client/connection.h"
+
+#include <unordered_map>
+
+#include "copy/copy.h"
+
+namespace tensorway {
+namespace {
+
+constexpr u64 kMaxWindowBytes = 32 * kMiB;
+// Beside a larger copy, the round trip that an advance reservation saves is not worth an idle client's
+// holding it.
+constexpr u64 kMaxIdleReservationBytes = 8 * kMiB;
+
+}  // namespace
+
+Connection::Connection(int fd, std::shared_ptr<const MemoryFile> file, u64 max_value_bytes, u64 timeout_ns,
+                       void (*interrupt)())
+    : Reader(fd, timeout_ns),
+      socket_(fd, timeout_ns, interrupt),
+      file_(std::move(file)),
+      max_value_bytes_(max_value_bytes) {}
+
+// Windows go last to first, so that in a batch too large for the cache the earlier keys push out the later.
+void Connection::put(Batch& batch, u32 begin, u32 end, u64 ttl_ns) {
+  check_alive();
+  auto windows = plan_windows(batch, begin, end);
+  if (batch.winners.empty() && (windows.size() > 1 || end - begin < batch.items.size())) {
+    std::unordered_map<std::string_view, u32> last;
+    batch.winners.resize(batch.items.size());
+    for (u32 i = batch.items.size(); i--;) {
+      const Item& item = batch.items[i];
+      batch.winners[i] = item.size > max_value_bytes_ ? i : last.try_emplace(item.name, i).first->second;
+    }
+    windows = plan_windows(batch, begin, end);
+  }
+  u64 total = 0;
+  for (const Item& item : batch.items) total += item.size > max_value_bytes_ ? 0 : item.size;
+
+  for (u64 i = windows.size(); i--;) {
+    auto& window = windows[i];
+    // A batch that cannot all stay has no claim on the space of leased values.
+    u64 protected_keys = total <= max_value_bytes_ ? batch.items.size() : window.back().position + 1;
+    FrameHeader header{
+        .protected_keys = protected_keys, .duration_ns = ttl_ns, .patience_ns = timeout_ns_ / 2};
+    u64 next_bytes = records_bytes(windows[i > 0 ? i - 1 : windows.size() - 1]);
+    if (i == 0 && next_bytes > kMaxIdleReservationBytes) next_bytes = 0;
+    file_ ? put_shared(batch, window, header, next_bytes) : put_streamed(batch, window, header);
+    record(batch, window);
+  }
+  for (u32 i = begin; i < end && !batch.winners.empty(); ++i) {
+    batch.items[i].status = batch.items[batch.winners[i]].status;
+  }
+}
+
+std::vector<std::vector<Item>> Connection::plan_windows(Batch& batch, u32 begin, u32 end) const {
+  const u64 limit = std::min(max_value_bytes_ / 32, kMaxWindowBytes + kMiB);
+  std::vector<std::vector<Item>> windows;
+  for (u64 i = begin, bytes = 0, body = 0; i < end; ++i) {
+    Item& item = batch.items[i];
+    if (item.size > max_value_bytes_) item.status = Status::kNoSpace;
+    if (item.status != Status::kUnavailable || (!batch.winners.empty() && batch.winners[i] != i)) continue;
+    u64 item_bytes = record_bytes(item.name.size(), item.size),
+        item_body = sizeof(WireItem) + item.name.size();
+    bytes += item_bytes, body += item_body;
+    if (windows.empty() || windows.back().size() == kMaxFrameKeys || bytes > limit || body > kMaxBodyBytes) {
+      windows.emplace_back();
+      bytes = item_bytes, body = item_body;
+    }
+    windows.back().emplace_back(item).status = Status::kOk;
+  }
+  return windows;
+}
+
+void Connection::put_shared(Batch& batch, std::span<Item> window, FrameHeader header, u64 next_bytes) {
+  if (u64 bytes = records_bytes(window); grant_.bytes < bytes) {
+    header.op = Op::kReserve, header.grant.bytes = bytes;
+    grant_ = exchange(header, {}, batch.stamps).grant;
+    if (grant_.bytes < bytes) {
+      for (Item& item : window) item.status = Status::kNoSpace;
+      return;
+    }
+  }
+  auto sums = name_sums(window);
+  copy_spans(file_->lay_out(grant_.first, window), batch.spans_of(window), sums);
+  for (u64 i = 0; i < window.size(); ++i) window[i].checksum = sums[i];
+  // A little more than this time, since the next call's keys may be longer.
+  header.op = Op::kCommit, header.grant.bytes = next_bytes + (next_bytes < kMiB * 4 ? next_bytes / 32 : 0);
+  grant_ = exchange(header, window, batch.stamps).grant;
+}
+
+void Connection::put_streamed(Batch& batch, std::span<Item> window, FrameHeader header) {
+  header.op = Op::kPut, header.stamps = batch.stamps;
+  Frame request{header};
+  request.set_questions(window);
+  auto sums = name_sums(window);
+  request.send(socket_, batch.spans_of(window), sums);
+  socket_.send({{bytes_of(sums)}});
+  receive_reply(Op::kPut, window, batch.stamps);
+}
+
+void Connection::remove(Batch& batch) {
+  check_alive();
+  for (u32 next = 0, end = batch.items.size(); next < end;) {
+    auto round = next_round(batch, next, end, Status::kUnavailable);
+    exchange({.op = Op::kDelete}, round, batch.stamps);
+    record(batch, round);
+  }
+}
+
+void Connection::report_damage(Batch& batch) {
+  for (u32 next = 0, end = batch.items.size(); next < end;) {
+    auto round = next_round(batch, next, end, Status::kDamaged);
+    exchange({.op = Op::kVerify}, round, batch.stamps);
+    for (Item& item : round)
+      item.status = item.status == Status::kMiss ? Status::kMiss : Status::kUnavailable;
+    record(batch, round);
+  }
+}
+
+std::string Connection::control(std::string message) {
+  check_alive();
+  Frame frame{{.op = Op::kControl}, std::move(message)};
+  frame.send(socket_);
+  frame.receive(socket_);
+  return std::move(frame.body);
+}
+
+void Connection::look_up(Op op, std::span<Item> round, Stamps& stamps, u64 lease_ns) {
+  exchange({.op = op, .duration_ns = lease_ns}, round, stamps);
+}
+
+void Connection::read(Batch& batch, std::span<Item> round, std::span<u32> sums, bool hold) {
+  exchange({.op = Op::kGet, .any_size = batch.allocates, .hold = hold}, round, batch.stamps);
+  for (const Item& item : round) {
+    bool fits =
+        batch.allocates ? item.size <= max_value_bytes_ : item.size == batch.items[item.position].size;
+    if (item.status == Status::kOk && !fits) fail(EPROTO, "the node sent a value of the wrong size");
+  }
+  if (batch.allocates) batch.allocate(round);
+  std::vector<Status> confirmed(round.size());
+  auto spans = batch.spans_of(round);
+  spans.push_back(bytes_of(confirmed));
+  socket_.receive(spans, sums);
+  for (u64 i = 0; i < round.size(); ++i) {
+    if (round[i].status == Status::kOk && confirmed[i] != Status::kOk) round[i].status = Status::kDisturbed;
+  }
+}
+
+FrameHeader Connection::exchange(FrameHeader header, std::span<Item> items, Stamps& stamps) {
+  header.stamps = stamps;
+  Frame request{header};
+  request.set_questions(items);
+  request.send(socket_);
+  return receive_reply(header.op, items, stamps);
+}
+
+FrameHeader Connection::receive_reply(Op op, std::span<Item> items, Stamps& stamps) {
+  Frame reply;
+  reply.receive(socket_);
+  if (reply.header.op != op) fail(EPROTO, "the node answered another request");
+  reply.read_answers(items);
+  stamps.top = reply.header.stamps.top;
+  return reply.header;
+}
+
+}  // namespace tensorway

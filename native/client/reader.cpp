@@ -1,0 +1,84 @@
+#include "client/reader.h"
+
+#include "copy/copy.h"
+
+namespace tensorway {
+
+std::vector<Item> Reader::next_round(const Batch& batch, u32& begin, u32 end, Status status) {
+  std::vector<Item> round;
+  round.reserve(std::min<u64>(end - begin, kMaxFrameKeys));
+  for (u64 body = 0; begin < end && round.size() < kMaxFrameKeys; ++begin) {
+    const Item& item = batch.items[begin];
+    if (item.status != status) continue;
+    if ((body += sizeof(WireItem) + item.name.size()) > kMaxBodyBytes) break;
+    round.push_back(item);
+  }
+  return round;
+}
+
+void Reader::record(Batch& batch, std::span<const Item> round) {
+  for (const Item& item : round) batch.items[item.position] = item;
+}
+
+void Reader::get(Batch& batch, u32 begin, u32 end) {
+  u64 stuck_since = 0;
+  for (bool hold = false;;) {
+    u32 next = begin, first_left = end;
+    auto round = next_round(batch, next, end, Status::kUnavailable);
+    if (round.empty()) return;
+    auto sums = name_sums(round);
+    read(batch, round, sums, hold);
+
+    bool progress = hold = false;
+    for (u64 i = 0; i < round.size(); ++i) {
+      Item& item = round[i];
+      if (item.status == Status::kOk && sums[i] != item.checksum) item.status = Status::kDamaged;
+      if (item.status == Status::kDeferred || item.status == Status::kDisturbed) {
+        hold |= item.status == Status::kDisturbed;
+        first_left = std::min(first_left, item.position);
+      } else {
+        batch.items[item.position] = item;
+        progress = true;
+      }
+    }
+    begin = std::min(first_left, next);
+    stuck_since = progress ? 0 : stuck_since ? stuck_since : steady_ns();
+    if (!progress && steady_ns() - stuck_since > timeout_ns_) ++begin, stuck_since = 0;
+  }
+}
+
+void Reader::exists(Batch& batch) {
+  for (u32 next = 0, end = batch.items.size(); next < end;) {
+    auto round = next_round(batch, next, end, Status::kUnavailable);
+    look_up(Op::kExists, round, batch.stamps, 0);
+    record(batch, round);
+  }
+}
+
+void Reader::match_prefix(Batch& batch, u64 lease_ns) {
+  for (u32 next = 0, end = batch.items.size(); next < end;) {
+    auto round = next_round(batch, next, end, Status::kUnavailable);
+    look_up(Op::kMatch, round, batch.stamps, lease_ns);
+    record(batch, round);
+    if (round.empty() || round.back().status != Status::kOk) return;
+  }
+}
+
+void LocalReader::look_up(Op op, std::span<Item> round, Stamps& stamps, u64 lease_ns) {
+  op == Op::kMatch ? find_prefix(*file, round, stamps, lease_ns, kShm) : find_existing(*file, round);
+  check_alive();
+}
+
+void LocalReader::read(Batch& batch, std::span<Item> round, std::span<u32> sums, bool hold) {
+  Reading reading(*file, round, batch.stamps, {batch.allocates, hold});
+  if (batch.allocates) batch.allocate(round);
+  copy_spans(batch.spans_of(round), reading.spans, sums);
+  reading.confirm(kShm);
+  check_alive();
+}
+
+void Reader::check_alive() const {
+  if (has_hung_up(socket_fd_)) fail(ESTALE, "the node has gone");
+}
+
+}  // namespace tensorway

@@ -1,0 +1,81 @@
+#include "copy/copy.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "copy/crc32c.h"
+#include "copy/helpers.h"
+
+namespace tensorway {
+namespace {
+
+constexpr u64 kTaskBytes = 128 * kKiB;
+constexpr u64 kBytesPerHelper = 512 * kKiB;
+// A smaller batch is likely to be used while it is still in the core's cache.
+constexpr u64 kStreamFromBytes = 256 * kKiB;
+
+struct Move {
+  u8* to;
+  const u8* from;
+  u64 size;
+  u32 item;
+};
+
+// A run of moves for one thread. If it starts inside a value, that part's checksum is joined afterwards.
+struct Task {
+  u64 first_move;
+  u32 continued_item = Span::kNoItem;
+  u32 continued_sum = 0;
+  u64 continued_bytes = 0;
+};
+
+void prefetch(const Move& move) {
+  for (u64 at = 0; at < std::min(move.size, 8 * kLineBytes); at += kLineBytes) {
+    __builtin_prefetch(move.from + at);
+  }
+}
+
+}  // namespace
+
+void copy_spans(std::span<const Span> to, std::span<const Span> from, std::span<u32> sums) {
+  std::vector<Move> moves;
+  std::vector<Task> tasks;
+  moves.reserve(to.size() + from.size());
+  u64 total = 0, in_task = kTaskBytes;
+  for (u64 t = 0, f = 0, t_at = 0, f_at = 0; t < to.size();) {
+    u64 size = std::min({to[t].size - t_at, from[f].size - f_at, kTaskBytes});
+    u32 item = to[t].item;
+    if (in_task + size > kTaskBytes) {
+      tasks.push_back({moves.size(), !moves.empty() && moves.back().item == item ? item : Span::kNoItem});
+      in_task = 0;
+    }
+    moves.push_back({to[t].data + t_at, from[f].data + f_at, size, item});
+    total += size, in_task += size;
+    if ((t_at += size) == to[t].size) ++t, t_at = 0;
+    if ((f_at += size) == from[f].size) ++f, f_at = 0;
+  }
+
+  const Kernel& kernel = kernels().front();
+  Mode mode = total >= kStreamFromBytes ? kStream : kCopy;
+  share_tasks(tasks.size(), total / kBytesPerHelper, [&](u64 number) {
+    Task& task = tasks[number];
+    u64 end = number + 1 < tasks.size() ? tasks[number + 1].first_move : moves.size();
+    for (u64 i = task.first_move; i < end; ++i) {
+      const Move& move = moves[i];
+      if (i + 1 < end) prefetch(moves[i + 1]);
+      bool continued = move.item == task.continued_item;
+      u32& sum = continued ? task.continued_sum : sums[move.item];
+      sum = kernel.run(mode, sum, move.to, move.from, move.size);
+      if (continued) task.continued_bytes += move.size;
+    }
+    finish_streaming();
+  });
+
+  for (const Task& task : tasks) {
+    if (task.continued_item == Span::kNoItem) continue;
+    u32& sum = sums[task.continued_item];
+    sum = crc32c_join(sum, task.continued_sum, task.continued_bytes);
+  }
+}
+
+}  // namespace tensorway

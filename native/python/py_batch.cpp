@@ -1,0 +1,192 @@
+#include "python/py_batch.h"
+
+#include <nanobind/ndarray.h>
+
+#include "python/gil.h"
+
+namespace tensorway {
+namespace {
+
+// The table behind `__dlpack_c_exchange_api__`, in DLPack's major version 1.
+struct DlpackExchange {
+  u32 major, minor;
+  void *older, *allocate, *export_managed, *import_managed;
+  int (*borrow)(void* object, nb::dlpack::dltensor* tensor);
+};
+
+PyTypeObject* tensor_type = nullptr;
+const DlpackExchange* tensor_exchange = nullptr;
+
+// A copy, so that code which runs meanwhile cannot change it.
+nb::tuple snapshot(nb::handle sequence) {
+  PyObject* tuple = PySequence_Tuple(sequence.ptr());
+  if (!tuple) throw nb::python_error();
+  return nb::steal<nb::tuple>(tuple);
+}
+
+// Pointers to Python objects mean nothing to another process.
+bool holds_objects(PyObject* piece) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(piece, &view, PyBUF_RECORDS_RO) < 0) return PyErr_Clear(), false;
+  bool found = false, in_field_name = false;
+  for (const char* code = view.format; code && *code; ++code) {
+    in_field_name ^= *code == ':';
+    found |= *code == 'O' && !in_field_name;
+  }
+  PyBuffer_Release(&view);
+  return found;
+}
+
+}  // namespace
+
+void register_tensor_type(nb::handle type) {
+  nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return;
+  auto* exchange = static_cast<DlpackExchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (exchange->major != 1 || !exchange->borrow) return;
+  tensor_exchange = exchange;
+  tensor_type = reinterpret_cast<PyTypeObject*>(type.ptr());
+}
+
+void raise_usage_error(nb::str message) {
+  PyErr_SetObject(nb::module_::import_("tensorway.errors").attr("UsageError").ptr(), message.ptr());
+  throw nb::python_error();
+}
+
+PyBatch::PyBatch(nb::bytes space, nb::handle keys, nb::handle values, bool writable, nb::handle adapt) {
+  nb::tuple key_list = snapshot(keys);
+  items.reserve(stamps.keys = key_list.size());
+  for (nb::handle key : key_list) add_key(space, key);
+  const char* name = names_.data();
+  for (Item& item : items) {
+    item.name = {name, item.size};
+    item.hash = crc32c(name, item.size);
+    name += std::exchange(item.size, 0);
+  }
+  if (values.is_none()) return;
+
+  nb::tuple value_list = snapshot(values);
+  if (value_list.size() != items.size()) {
+    raise_usage_error(nb::str("There are {} keys but {} {}. Pass one for each key.")
+                          .format(items.size(), value_list.size(), writable ? "buffers" : "values"));
+  }
+  pieces_.reserve(items.size());
+  first_piece_.reserve(items.size() + 1);
+  for (Item& item : items) {
+    nb::handle value = PyTuple_GET_ITEM(value_list.ptr(), item.position);
+    if (PyList_Check(value.ptr()) || PyTuple_Check(value.ptr())) {
+      nb::tuple pieces = snapshot(value);
+      owners_.push_back(pieces);
+      for (nb::handle piece : pieces) add_piece(piece, writable, adapt);
+    } else {
+      add_piece(value, writable, adapt);
+    }
+    for (u64 i = first_piece_.back(); i < pieces_.size(); ++i) item.size += pieces_[i].size;
+    first_piece_.push_back(pieces_.size());
+  }
+  owners_.push_back(value_list);
+}
+
+// Until every name is in place, an item's size is that of its name.
+void PyBatch::add_key(nb::bytes space, nb::handle key) {
+  const char* data;
+  Py_ssize_t size;
+  if (PyUnicode_Check(key.ptr())) {
+    if (!(data = PyUnicode_AsUTF8AndSize(key.ptr(), &size))) {
+      PyErr_Clear();
+      raise_usage_error(nb::str("Key {} is not valid Unicode. Pass it as bytes.").format(items.size()));
+    }
+  } else if (PyBytes_Check(key.ptr())) {
+    data = PyBytes_AS_STRING(key.ptr()), size = PyBytes_GET_SIZE(key.ptr());
+  } else {
+    PyErr_Format(PyExc_TypeError, "Key %zu is of type %s. A key is str or bytes.", items.size(),
+                 Py_TYPE(key.ptr())->tp_name);
+    throw nb::python_error();
+  }
+  if (u64(size) > kMaxKeyBytes) {
+    raise_usage_error(nb::str("Key {} has {} bytes, and the limit is {}. Use a hash of it as the key.")
+                          .format(items.size(), size, kMaxKeyBytes));
+  }
+  NameHeader header{u16(space.size()), u16(size)};
+  names_.append((char*)&header, sizeof header)
+      .append(space.c_str(), header.namespace_bytes)
+      .append(data, size);
+  items.push_back({.position = u32(items.size()), .size = sizeof header + header.namespace_bytes + size});
+}
+
+void PyBatch::add_piece(nb::handle piece, bool writable, nb::handle adapt) {
+  if (Py_TYPE(piece.ptr()) == tensor_type ? add_tensor(piece) : add_buffer(piece, writable)) return;
+  if (!add_buffer(adapt(piece, writable), writable)) throw nb::type_error("This value has no plain buffer.");
+}
+
+bool PyBatch::add_buffer(nb::handle piece, bool writable) {
+  if (!PyObject_CheckBuffer(piece.ptr())) return false;
+  Export& view = exports_.emplace_back();
+  if (PyObject_GetBuffer(piece.ptr(), &view, PyBUF_C_CONTIGUOUS) < 0) return PyErr_Clear(), false;
+  if ((writable && view.readonly) ||
+      (u64(view.itemsize) >= sizeof(PyObject*) && holds_objects(piece.ptr()))) {
+    return false;
+  }
+  pieces_.push_back({static_cast<u8*>(view.buf), u64(view.len)});
+  return true;
+}
+
+bool PyBatch::add_tensor(nb::handle piece) {
+  nb::dlpack::dltensor tensor;
+  if (tensor_exchange->borrow(piece.ptr(), &tensor) != 0) return PyErr_Clear(), false;
+  u64 count = 1;
+  for (int axis = tensor.ndim; axis--; count *= tensor.shape[axis]) {
+    if (tensor.strides && tensor.shape[axis] > 1 && u64(tensor.strides[axis]) != count) return false;
+  }
+  // Conjugation and negation are flags that DLPack does not show. A contiguous tensor can have the first if
+  // it is complex, and the second if it is one element of such a tensor.
+  u64 bits = tensor.dtype.bits * tensor.dtype.lanes;
+  if (tensor.device.device_type != nb::device::cpu::value || !tensor.data || count < 2 || bits % 8 != 0 ||
+      tensor.dtype.code == u8(nb::dlpack::dtype_code::Complex)) {
+    return false;
+  }
+  pieces_.push_back({static_cast<u8*>(tensor.data) + tensor.byte_offset, count * (bits / 8)});
+  return true;
+}
+
+void PyBatch::expect_bytes() {
+  allocates = true;
+  pieces_.assign(items.size(), {});
+  owners_.assign(items.size(), nb::none());
+  for (u64 i = 1; i <= items.size(); ++i) first_piece_.push_back(i);
+}
+
+void PyBatch::allocate(std::span<const Item> round) {
+  WithoutGil::interlude([&] {
+    for (const Item& item : round) {
+      if (item.status != Status::kOk) continue;
+      PyObject* bytes = PyBytes_FromStringAndSize(nullptr, item.size);
+      if (!bytes) throw nb::python_error();
+      owners_[item.position] = nb::steal(bytes);
+      pieces_[item.position] = {reinterpret_cast<u8*>(PyBytes_AS_STRING(bytes)), item.size};
+    }
+  });
+}
+
+nb::bytes PyBatch::statuses() const {
+  std::vector<Status> statuses(items.size());
+  std::ranges::transform(items, statuses.begin(), &Item::status);
+  return nb::bytes(statuses.data(), statuses.size());
+}
+
+nb::bytes PyBatch::sizes() const {
+  std::vector<u64> sizes(items.size());
+  std::ranges::transform(items, sizes.begin(), [](const Item& item) {
+    return item.status == Status::kOk || item.status == Status::kSizeMismatch ? item.size : 0;
+  });
+  return nb::bytes(sizes.data(), sizes.size() * sizeof(u64));
+}
+
+nb::list PyBatch::values() const {
+  nb::list values;
+  for (const Item& item : items)
+    values.append(item.status == Status::kOk ? owners_.at(item.position) : nb::none());
+  return values;
+}
+
+}  // namespace tensorway

@@ -1,0 +1,69 @@
+// A min-heap of index slots, from which any slot can be removed.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "base.h"
+
+namespace tensorway {
+
+class SlotHeap {
+ public:
+  struct Node {
+    u64 key;
+    u32 slot;
+  };
+
+  bool empty() const { return nodes_.empty(); }
+  u64 size() const { return nodes_.size(); }
+  Node top() const { return nodes_.front(); }
+
+  // Adds the slot, or changes its key.
+  void set(u32 slot, u64 key) {
+    if (slot >= places_.size()) places_.resize(slot + 1, kAbsent);
+    if (places_[slot] == kAbsent) {
+      places_[slot] = nodes_.size();
+      nodes_.emplace_back();
+    }
+    sift(places_[slot], {key, slot});
+  }
+
+  void erase(u32 slot) {
+    if (slot >= places_.size() || places_[slot] == kAbsent) return;
+    Node last = nodes_.back();
+    nodes_.pop_back();
+    if (last.slot != slot) sift(places_[slot], last);
+    places_[slot] = kAbsent;
+  }
+
+ private:
+  static constexpr u32 kAbsent = ~u32{0};
+  static constexpr u64 kFanOut = 4;
+
+  void sift(u64 at, Node node) {
+    for (u64 parent; at > 0 && node.key < nodes_[parent = (at - 1) / kFanOut].key; at = parent) {
+      place(at, nodes_[parent]);
+    }
+    for (u64 first; (first = at * kFanOut + 1) < size();) {
+      u64 least = first;
+      for (u64 child = first + 1; child < std::min(first + kFanOut, size()); ++child) {
+        if (nodes_[child].key < nodes_[least].key) least = child;
+      }
+      if (nodes_[least].key >= node.key) break;
+      place(at, nodes_[least]);
+      at = least;
+    }
+    place(at, node);
+  }
+
+  void place(u64 at, Node node) {
+    nodes_[at] = node;
+    places_[node.slot] = at;
+  }
+
+  std::vector<Node> nodes_;
+  std::vector<u32> places_;
+};
+
+}  // namespace tensorway

@@ -1,0 +1,70 @@
+// The frames that follow the handshake, which carries the protocol's version. One request, then its reply.
+//
+//   kGet      reply, then the values that are kOk, then each item's status again: a value may change as it is
+//   sent kPut      request, then the values, then a checksum for each kReserve  and kCommit: a put by a
+//   client that maps the file, and copies between the two kControl  the body is a message for the Python side
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "store/store.h"
+#include "wire/socket.h"
+
+namespace tensorway {
+
+constexpr u64 kMaxFrameKeys = 1024;
+constexpr u64 kMaxBodyBytes = 1 * kMiB;
+
+enum class Op : u8 { kGet = 1, kExists, kMatch, kDelete, kVerify, kPut, kReserve, kCommit, kControl };
+
+struct FrameHeader {
+  u32 check;  // of the rest of the header, and the body
+  u32 body_bytes;
+  u32 keys;
+  Op op;
+  u8 any_size, hold, unused;
+  u64 membership_revision;
+  Stamps stamps;
+  u64 protected_keys;
+  u64 duration_ns;  // a TTL or a lease
+  u64 patience_ns;
+  Grant grant;  // a request sets only the bytes that it wants
+};
+
+// A request's body is one of these for each key, then their names. A reply's has no names.
+struct WireItem {
+  u64 size;
+  u32 checksum;
+  u32 position_or_status;
+};
+
+class Frame {
+ public:
+  FrameHeader header{};
+  std::string body;
+
+  void set_questions(std::span<const Item> items);
+  void set_answers(std::span<const Item> items);
+  // These fail with EPROTO on a malformed body. The items' names point into it.
+  std::vector<Item> questions() const;
+  void read_answers(std::span<Item> items) const;
+
+  // `values` follow the frame, and something must follow them.
+  void send(Socket& socket, std::span<const Span> values = {}, std::span<u32> sums = {});
+  void receive(Socket& socket);
+
+ private:
+  u32 computed_check() const;
+};
+
+template <class T>
+Span bytes_of(std::vector<T>& values) {
+  return {reinterpret_cast<u8*>(values.data()), values.size() * sizeof(T)};
+}
+
+// Where each item's checksum starts.
+std::vector<u32> name_sums(std::span<const Item> items);
+u64 records_bytes(std::span<const Item> items);
+
+}  // namespace tensorway

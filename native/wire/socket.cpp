@@ -1,0 +1,113 @@
+#include "wire/socket.h"
+
+#include <linux/sockios.h>
+#include <poll.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+
+#include "copy/crc32c.h"
+
+namespace tensorway {
+namespace {
+
+// Small enough to be in the core's cache still when its checksum is taken.
+constexpr u64 kCallBytes = 256 * kKiB;
+constexpr u64 kCallSpans = 256;
+
+}  // namespace
+
+// `call` is given the next vectors, and whether they are the last; it returns what the system call does.
+template <class Call>
+void Socket::transfer(std::span<const Span> spans, std::span<u32> sums, short event, Call call) {
+  for (u64 first = 0, done = 0;;) {
+    while (first < spans.size() && done == spans[first].size) ++first, done = 0;
+    if (first == spans.size()) return;
+
+    iovec vectors[kCallSpans + 1];
+    u64 count = 0, room = kCallBytes, left = 0;
+    for (u64 skip = done; first + count < spans.size() && count < kCallSpans && room > 0; ++count, skip = 0) {
+      const Span& span = spans[first + count];
+      vectors[count] = {span.data + skip, std::min(span.size - skip, room)};
+      room -= vectors[count].iov_len;
+      left = span.size - skip - vectors[count].iov_len;
+    }
+    msghdr message{.msg_iov = vectors, .msg_iovlen = count};
+    ssize_t moved = call(message, kCallBytes - room, first + count == spans.size() && left == 0);
+    if (moved == 0) fail(ECONNRESET, "the connection was closed");
+    if (moved < 0 && errno != EAGAIN && errno != EINTR) fail(errno, "the connection");
+    if (moved < 0) wait(event);
+
+    while (moved > 0) {
+      const Span& span = spans[first];
+      u64 size = std::min<u64>(moved, span.size - done);
+      if (!sums.empty() && span.item != Span::kNoItem) {
+        sums[span.item] = crc32c(span.data + done, size, sums[span.item]);
+      }
+      moved -= size;
+      if ((done += size) == span.size) ++first, done = 0;
+    }
+  }
+}
+
+void Socket::send(std::span<const Span> spans, std::span<u32> sums, bool more) {
+  transfer(spans, sums, POLLOUT, [&](msghdr& message, u64, bool last) {
+    return sendmsg(fd_, &message, MSG_DONTWAIT | MSG_NOSIGNAL | (more || !last ? MSG_MORE : 0));
+  });
+}
+
+void Socket::receive(std::span<const Span> spans, std::span<u32> sums) {
+  transfer(spans, sums, POLLIN, [&](msghdr& message, u64 wanted, bool) -> ssize_t {
+    if (!buffered_.empty())
+      return take_buffered(static_cast<u8*>(message.msg_iov->iov_base), message.msg_iov->iov_len);
+    if (wanted < buffer_.size()) message.msg_iov[message.msg_iovlen++] = {buffer_.data(), buffer_.size()};
+    ssize_t moved = recvmsg(fd_, &message, MSG_DONTWAIT);
+    if (moved <= ssize_t(wanted)) return moved;
+    buffered_ = {buffer_.data(), moved - wanted};
+    return wanted;
+  });
+}
+
+u64 Socket::take_buffered(u8* to, u64 size) {
+  size = std::min(size, buffered_.size());
+  std::memcpy(to, buffered_.data(), size);
+  buffered_ = buffered_.subspan(size);
+  return size;
+}
+
+bool Socket::await_message() {
+  while (buffered_.empty()) {
+    pollfd watched{fd_, POLLIN};
+    poll(&watched, 1, -1);
+    ssize_t moved = recv(fd_, buffer_.data(), buffer_.size(), MSG_DONTWAIT);
+    if (moved == 0 || (moved < 0 && errno != EAGAIN && errno != EINTR)) return false;
+    if (moved > 0) buffered_ = {buffer_.data(), u64(moved)};
+  }
+  return true;
+}
+
+void Socket::wait(short event) {
+  u64 deadline = steady_ns() + timeout_ns_;
+  for (int unsent = 0, before = 0;; before = unsent) {
+    u64 now = steady_ns();
+    u64 slice = std::min({deadline - std::min(deadline, now), timeout_ns_ / 4, 100 * kMillisecond});
+    timespec limit{0, long(slice)};
+    pollfd watched{fd_, event};
+    if (ppoll(&watched, 1, &limit, nullptr) > 0) return;
+    if (now >= deadline) fail(ETIMEDOUT, "the other end made no progress");
+    if (interrupt_) interrupt_();
+    // On a slow link the kernel may be sending for longer than the timeout, and that is progress.
+    if (ioctl(fd_, SIOCOUTQ, &unsent) == 0 && unsent < before) deadline = steady_ns() + timeout_ns_;
+  }
+}
+
+bool has_hung_up(int fd) {
+  pollfd watched{fd, POLLRDHUP};
+  int ready;
+  while ((ready = poll(&watched, 1, 0)) < 0 && errno == EINTR) {
+  }
+  return ready != 0;
+}
+
+}  // namespace tensorway

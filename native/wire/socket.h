@@ -1,0 +1,42 @@
+// Moves lists of spans through a connected socket that someone else owns, with their checksums.
+// A failure throws, and leaves the stream unusable.
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "base.h"
+
+namespace tensorway {
+
+class Socket {
+ public:
+  // Fails with ETIMEDOUT after `timeout_ns` without progress. `interrupt` is called during long waits, and
+  // may throw.
+  Socket(int fd, u64 timeout_ns, void (*interrupt)() = nullptr)
+      : fd_(fd), timeout_ns_(timeout_ns), interrupt_(interrupt) {}
+
+  // sums[span.item] is extended with the bytes of each span that has an item. `more` holds back a partial
+  // packet.
+  void send(std::span<const Span> spans, std::span<u32> sums = {}, bool more = false);
+  void receive(std::span<const Span> spans, std::span<u32> sums = {});
+  // Waits, with no limit, for the next message. False if the peer closes instead.
+  bool await_message();
+
+ private:
+  template <class Call>
+  void transfer(std::span<const Span> spans, std::span<u32> sums, short event, Call call);
+  u64 take_buffered(u8* to, u64 size);
+  void wait(short event);
+
+  const int fd_;
+  const u64 timeout_ns_;
+  void (*const interrupt_)();
+  // Lets a small message and its values arrive in one system call.
+  std::array<u8, 16 * kKiB> buffer_;
+  std::span<const u8> buffered_;
+};
+
+bool has_hung_up(int fd);
+
+}  // namespace tensorway

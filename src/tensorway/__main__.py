@@ -1,0 +1,3 @@
+from tensorway.cli import main
+
+main()

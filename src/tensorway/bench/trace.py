@@ -1,0 +1,81 @@
+"""Replays a serving trace through a node, to see what prefix hit rate a capacity buys.
+
+A trace is JSON lines, one request each, whose `hash_ids` holds one id for each block of its prompt.
+"""
+
+import codecs
+import gzip
+import hashlib
+import io
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from tensorway.cache.client import Cache
+from tensorway.errors import TensorwayError
+from tensorway.units import KIB, MIB
+
+BLOCK_BYTES = 4 * KIB
+MAX_LINE_CHARACTERS = 16 * MIB
+
+
+class _Request(msgspec.Struct):
+    hash_ids: list[int | str]
+
+
+@dataclass(frozen=True)
+class Replay:
+    capacity_blocks: int
+    requests: int
+    blocks: int
+    hit_blocks: int
+    hit_rate: float
+
+
+def read_trace(path: Path) -> list[list[str]]:
+    """Each request's keys. The file may be gzipped, and in UTF-8 or UTF-16."""
+    try:
+        requests = [_parse(line, path, number) for number, line in enumerate(_lines(path), 1) if line.strip()]
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise TensorwayError(f"Cannot read the trace {path}: {cause}. Check the file.") from None
+    if not any(requests):
+        raise TensorwayError(
+            f'The trace {path} has no blocks. Each line should be like {{"hash_ids": [0, 1, 2]}}.'
+        )
+    return requests
+
+
+def replay(cache: Cache, requests: Iterable[list[str]], capacity_blocks: int) -> Replay:
+    """One request at a time: it scores its unbroken run of cached blocks, reads them, then stores all its blocks."""
+    count = blocks = hits = 0
+    for keys in requests:
+        values = [hashlib.sha256(key.encode()).digest() * (BLOCK_BYTES // 32) for key in keys]
+        run = cache.match_prefix(keys)
+        if cache.get(keys[:run]) != values[:run] or not cache.put(keys, values).ok:
+            raise TensorwayError(f"The node lost or refused a block of request {count + 1}. Run it again.")
+        count, blocks, hits = count + 1, blocks + len(keys), hits + run
+    return Replay(capacity_blocks, count, blocks, hits, hits / blocks)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with path.open("rb") as file:
+        data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        wide = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        with io.TextIOWrapper(data, "utf-16" if wide else "utf-8", "replace") as text:
+            while line := text.readline(MAX_LINE_CHARACTERS):
+                # Files that were joined with cat have a byte order mark at each seam.
+                yield line.lstrip("\ufeff")
+
+
+def _parse(line: str, path: Path, number: int) -> list[str]:
+    try:
+        return [str(block) for block in msgspec.json.decode(line, type=_Request).hash_ids]
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise TensorwayError(
+            f"Line {number} of {path} is not a request: {error}. Each line should be one JSON object of up to "
+            f'{MAX_LINE_CHARACTERS:,} characters, like {{"hash_ids": [0, 1, 2]}}.'
+        ) from None

@@ -1,0 +1,1 @@
+"""The cache: its client, and the service that a node hosts."""

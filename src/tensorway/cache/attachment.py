@@ -1,0 +1,159 @@
+"""One epoch of a client's contact with a node: its connections, and its mapping of the memory file."""
+
+import logging
+import os
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+
+from tensorway import _native, forks, settings
+from tensorway.cache.messages import SOCKET_NAME, Greeting, Offer
+from tensorway.errors import TensorwayError, UnavailableError
+from tensorway.net import handshake
+from tensorway.net.address import Address
+from tensorway.net.dial import Dialed, Endpoint, dial
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Route:
+    address: Address
+    transport: str
+    timeout: float
+    token: str | None
+
+
+class Mapping(NamedTuple):
+    reader: _native.LocalReader
+    # Only ever polled. It outlasts the connection that it copies, so reads go on while the node is frozen.
+    watched_socket: forks.Descriptor
+
+
+class Channel(NamedTuple):
+    """A connection that one thread has at a time."""
+
+    connection: _native.Connection
+    socket: forks.Descriptor
+    # While this is open, the node keeps this connection's reservation, even across a restart.
+    writer_lock: forks.Descriptor | None
+
+    def close(self) -> None:
+        if self.writer_lock:
+            self.writer_lock.close()
+        self.socket.close()
+
+
+class Attachment:
+    """Raises OSError or a TensorwayError if the node cannot be used."""
+
+    def __init__(
+        self, route: Route, endpoints: Sequence[Endpoint], greeting: Greeting, deadline: float
+    ) -> None:
+        self.mapping: Mapping | None = None
+        self.broken = False
+        self._route = route
+        self._greeting = msgspec.msgpack.encode(greeting)
+
+        self._endpoint, dialed = self._dial_any(endpoints, deadline)
+        self._offer = handshake.decode(dialed.offer, Offer, peer=str(route.address))
+        if route.transport != "tcp":
+            try:
+                self._endpoint, dialed = self._map(deadline)
+            except UnavailableError as error:
+                if route.transport == "shm":
+                    raise
+                log.info("%s", error)
+        self.transport = "shm" if self.mapping else "tcp"
+        # Appends and pops are atomic, so it needs no lock.
+        self._idle = [self._new_channel(dialed, self.mapping)]
+
+    def take(self) -> Channel:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            mapping = self.mapping
+            if self.transport == "shm" and mapping is None:
+                raise ConnectionResetError(0, "the node has gone") from None
+            return self._new_channel(
+                self._redial(self._endpoint, time.monotonic() + self._route.timeout), mapping
+            )
+
+    def give_back(self, channel: Channel) -> None:
+        self._idle.append(channel)
+        if self.broken:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Closes the idle connections. Those in use are closed by their threads, which may be copying."""
+        self.broken = True
+        while True:
+            try:
+                self._idle.pop().close()
+            except IndexError:
+                return
+
+    def _dial(self, endpoint: Endpoint, deadline: float) -> Dialed:
+        peer, token = str(self._route.address), self._route.token
+        return dial(endpoint, peer=peer, token=token, greeting=self._greeting, deadline=deadline)
+
+    def _dial_any(self, endpoints: Sequence[Endpoint], deadline: float) -> tuple[Endpoint, Dialed]:
+        for number, endpoint in enumerate(endpoints[:-1]):
+            now = time.monotonic()
+            try:
+                return endpoint, self._dial(endpoint, now + (deadline - now) / (len(endpoints) - number))
+            except OSError:
+                continue
+        return endpoints[-1], self._dial(endpoints[-1], deadline)
+
+    def _redial(self, endpoint: Endpoint, deadline: float) -> Dialed:
+        dialed = self._dial(endpoint, deadline)
+        # A remote node's socket path may well exist on this host too, with another node behind it.
+        if (
+            handshake.decode(dialed.offer, Offer, peer=str(self._route.address)).instance
+            != self._offer.instance
+        ):
+            raise ConnectionResetError(0, "another node answers there")
+        if endpoint.family == socket.AF_UNIX and len(dialed.files) != 2:
+            raise ConnectionResetError(0, "the memory file did not arrive")
+        return dialed
+
+    def _map(self, deadline: float) -> tuple[Endpoint, Dialed]:
+        paths = [self._offer.socket_path]
+        # In a container, the node's state directory may be mounted elsewhere.
+        if state_dir := settings.path_variable("STATE_DIR"):
+            paths.append(os.fsencode(state_dir / SOCKET_NAME))
+        for path in paths:
+            endpoint = Endpoint(socket.AF_UNIX, path)
+            try:
+                dialed = self._redial(endpoint, deadline)
+                with forks.no_fork:
+                    watched = forks.Descriptor(os.dup(dialed.socket.fd))
+                reader = _native.LocalReader(dialed.files[0].fd, watched.fd, self._route.timeout)
+            except (OSError, TensorwayError) as error:
+                shown = os.fsdecode(path).replace("\0", "@")
+                cause = f"{shown}: {describe(error)}"
+            else:
+                self.mapping = Mapping(reader, watched)
+                return endpoint, dialed
+        raise UnavailableError(
+            f"Cannot share memory with {self._route.address} ({cause}). That needs the same host, and access to "
+            "the node's state directory; if it is mounted elsewhere here, set TENSORWAY_STATE_DIR. TCP needs neither."
+        )
+
+    def _new_channel(self, dialed: Dialed, mapping: Mapping | None) -> Channel:
+        reader = mapping.reader if mapping else None
+        connection = _native.Connection(
+            dialed.socket.fd, reader, self._offer.max_value_bytes, self._route.timeout
+        )
+        return Channel(connection, dialed.socket, dialed.files[1] if mapping else None)
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "no answer within the timeout"
+    return error.strerror if isinstance(error, OSError) and error.strerror else str(error)

@@ -1,0 +1,210 @@
+"""A client's lasting tie to one node, through faults, restarts and forks."""
+
+import errno
+import logging
+import math
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+from tensorway import _native, forks, host, settings
+from tensorway.cache.attachment import Attachment, Route, describe
+from tensorway.cache.messages import Greeting
+from tensorway.errors import TensorwayError, UnavailableError, UsageError
+from tensorway.net.address import parse_cache_address
+from tensorway.net.dial import resolve
+from tensorway.units import check_seconds
+
+TRANSPORTS = ("auto", "shm", "tcp")
+# More threads than this gain little, since a copy is bound by memory.
+MAX_COPY_THREADS = 8
+_MAX_TIMEOUT_SECONDS = 30 * 86400.0
+_FIRST_PROBE_SECONDS = 0.05
+_LAST_PROBE_SECONDS = 1.0
+
+Result = TypeVar("Result")
+log = logging.getLogger(__name__)
+
+
+class Link:
+    """Safe across threads and fork. After construction, every fault is an UnavailableError."""
+
+    def __init__(
+        self, address: str | None, *, transport: str = "auto", timeout: float = 2.0, token: str | None = None
+    ) -> None:
+        if transport not in TRANSPORTS:
+            raise UsageError(f"transport is {transport!r}, and this release has 'auto', 'shm' and 'tcp'.")
+        self.address = parse_cache_address(settings.cache_address() if address is None else address)
+        timeout = min(check_seconds(timeout, name="timeout"), _MAX_TIMEOUT_SECONDS)
+        self._route = Route(self.address, transport, timeout, token)
+        self._closed = False
+        self._start_afresh()
+        try:
+            self._attachment = self._attach(look_up=True)
+        except OSError as error:
+            if isinstance(error, TensorwayError):
+                raise
+            raise UnavailableError(
+                f"Cannot reach a Tensorway node at {self.address}: {describe(error)}. "
+                "Start one with 'tensorway serve', or check the address (TENSORWAY_ADDRESS)."
+            ) from None
+        forks.track(self)
+
+    @property
+    def transport(self) -> str:
+        return self._attachment.transport
+
+    def read(self, call: Callable[[_native.Reader], None]) -> None:
+        """Runs a call that is safe to repeat: on the mapping if there is one, else on a connection."""
+        for tries_left in (1, 0):
+            attachment = self._attachment
+            if attachment.mapping is None:
+                attachment = self._live_attachment()
+            mapping = attachment.mapping
+            try:
+                return call(mapping.reader) if mapping else self._on_channel(attachment, call)
+            except OSError as error:
+                if mapping:
+                    attachment.mapping = None
+                self._fail(attachment, error, retry=tries_left > 0)
+
+    def request(self, call: Callable[[_native.Connection], Result]) -> Result:
+        """Runs a call that needs the node. It is repeated only if nothing of it was sent."""
+        first_try = True
+        while True:
+            attachment = self._live_attachment()
+            try:
+                return self._on_channel(attachment, call)
+            except OSError as error:
+                self._fail(attachment, error, retry=first_try and error.errno == errno.ESTALE)
+            first_try = False
+
+    def close(self) -> None:
+        self._closed = True
+        self._let_go()
+
+    def forget_parent(self) -> None:
+        self._start_afresh()
+        self._let_go()
+
+    def _start_afresh(self) -> None:
+        self._client_id = os.urandom(16)
+        self._epoch = 0
+        self._dialing = threading.Lock()
+        self._probing = threading.Lock()
+        # Until then, calls fail at once instead of dialing.
+        self._down_until = 0.0
+        self._fault = ""
+
+    def _let_go(self) -> None:
+        self._attachment.mapping = None
+        self._attachment.abandon()
+
+    def _attach(self, *, look_up: bool) -> Attachment:
+        deadline = time.monotonic() + self._route.timeout
+        if look_up:
+            self._endpoints = resolve(self.address, deadline)
+        self._epoch += 1
+        attachment = Attachment(
+            self._route, self._endpoints, Greeting(self._client_id, self._epoch), deadline
+        )
+        _native.set_copy_threads(min(host.cpu_allowance(), MAX_COPY_THREADS))
+        return attachment
+
+    @staticmethod
+    def _on_channel(attachment: Attachment, call: Callable[[_native.Connection], Result]) -> Result:
+        try:
+            channel = attachment.take()
+        except (OSError, TensorwayError) as error:
+            if isinstance(error, TimeoutError):
+                raise
+            raise OSError(errno.ESTALE, describe(error)) from None
+        try:
+            result = call(channel.connection)
+        except BaseException:
+            # Even after Ctrl-C: what was sent may still arrive, and only a new epoch fences it off.
+            channel.close()
+            attachment.abandon()
+            raise
+        attachment.give_back(channel)
+        return result
+
+    def _fail(self, attachment: Attachment, error: OSError, *, retry: bool) -> None:
+        attachment.abandon()
+        if isinstance(error, TimeoutError) and attachment is self._attachment:
+            self._note_down(error, math.inf)
+        if isinstance(error, TimeoutError) or not retry:
+            raise self._unavailable(describe(error)) from None
+
+    def _live_attachment(self) -> Attachment:
+        attachment = self._attachment
+        if not attachment.broken:
+            return attachment
+        if self._closed:
+            raise UsageError("This client is closed. Make another with tensorway.connect().")
+        if time.monotonic() >= self._down_until:
+            self._reattach(probing=False)
+        attachment = self._attachment
+        if attachment.broken:
+            raise self._unavailable(self._fault or "the connection was lost")
+        return attachment
+
+    def _reattach(self, *, probing: bool) -> None:
+        if not self._dialing.acquire(timeout=self._route.timeout):
+            return
+        started = time.monotonic()
+        try:
+            if not self._attachment.broken or (started < self._down_until and not probing):
+                return
+            self._attachment = self._attach(look_up=probing)
+            if self._fault:
+                log.info("The Tensorway node at %s is back.", self.address)
+            self._down_until, self._fault = 0.0, ""
+            if self._closed:
+                self._let_go()
+        except (OSError, TensorwayError) as error:
+            # Callers may spend a twentieth of their time on a node that refuses. On one host that is so little
+            # that the first call after a restart succeeds.
+            now = time.monotonic()
+            pause = math.inf if isinstance(error, TimeoutError) else min(20 * (now - started), 60.0)
+            self._note_down(error, now + pause)
+        finally:
+            self._dialing.release()
+
+    def _note_down(self, error: Exception, until: float) -> None:
+        if not self._fault:
+            log.warning("%s", self._unavailable(describe(error)))
+        self._down_until, self._fault = until, describe(error)
+        if self._probing.acquire(blocking=False):
+            threading.Thread(
+                target=_probe, args=(weakref.ref(self),), name="tensorway-probe", daemon=True
+            ).start()
+
+    def _probe_once(self) -> bool:
+        """Returns whether the probe must go on."""
+        if not self._closed:
+            self._reattach(probing=True)
+        self._probing.release()
+        # Released first, so that a fault which comes now is seen either here or by a new probe.
+        return self._attachment.broken and not self._closed and self._probing.acquire(blocking=False)
+
+    def _unavailable(self, cause: str) -> UnavailableError:
+        return UnavailableError(
+            f"The Tensorway node at {self.address} is unavailable: {cause.rstrip('.')}. "
+            "The client reconnects by itself once it is back."
+        )
+
+
+def _probe(reference: weakref.ref[Link]) -> None:
+    """Holds its link only while it dials, so that one which is dropped unclosed is still collected."""
+    pause = _FIRST_PROBE_SECONDS
+    while True:
+        time.sleep(pause)
+        link = reference()
+        if link is None or not link._probe_once():
+            return
+        del link
+        pause = min(2 * pause, _LAST_PROBE_SECONDS)

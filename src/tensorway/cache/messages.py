@@ -1,0 +1,76 @@
+"""What a client and the cache service say outside the data path, whose frames are in native/wire."""
+
+from typing import TypedDict
+
+import msgspec
+
+SOCKET_NAME = "node.sock"
+
+
+class Greeting(msgspec.Struct):
+    client: bytes
+    # Rises each time the client gives up on its connections. The node then fences off the older ones.
+    epoch: int
+
+
+class Offer(msgspec.Struct):
+    """Over the Unix socket, this comes with the memory file and the descriptor that holds the writer's lock."""
+
+    instance: bytes
+    socket_path: bytes
+    max_value_bytes: int
+
+
+class StatsRequest(msgspec.Struct, tag="stats"):
+    pass
+
+
+class ListRequest(msgspec.Struct, tag="list"):
+    cursor: int
+    namespace: bytes | None
+
+
+class ClearRequest(msgspec.Struct, tag="clear"):
+    cursor: int
+    namespace: bytes
+
+
+class Listed(msgspec.Struct, array_like=True):
+    namespace: bytes
+    key: bytes
+    size: int
+    ttl: float | None
+
+
+class Page(msgspec.Struct):
+    cursor: int  # 0: there is no more
+    listed: list[Listed] = []
+    removed: int = 0
+
+
+class Traffic(TypedDict):
+    hits: int
+    misses: int
+    read_bytes: int
+    puts: int
+    written_bytes: int
+    prefix_keys: int
+    prefix_hits: int
+
+
+class Stats(Traffic):
+    """The whole node's figures, over every namespace. Counts start at zero with the node's process."""
+
+    version: str
+    uptime_seconds: float
+    clients: int
+    capacity_bytes: int
+    used_bytes: int
+    reserved_bytes: int
+    max_value_bytes: int
+    keys: int
+    max_keys: int
+    evictions: int
+    expirations: int
+    checksum_failures: int
+    transports: dict[str, Traffic]

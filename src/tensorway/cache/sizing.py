@@ -1,0 +1,49 @@
+"""How `--memory` and `--max-keys` become the shape of a memory file."""
+
+from typing import NamedTuple
+
+from tensorway import _native
+from tensorway.errors import UsageError
+from tensorway.units import GIB, KIB, MIB, format_size
+
+MIN_MEMORY_BYTES = 64 * KIB
+MAX_MEMORY_BYTES = 4096 * GIB
+MAX_DEFAULT_MEMORY_BYTES = 4 * GIB
+# An index entry, its share of a bucket and its hint in the file, and the node's own record of it.
+BYTES_PER_KEY = 168
+# What the default index, the keys and the room to manoeuvre may take beyond `--memory`. In a large cache, the
+# rest of what they need comes out of it.
+OVERHEAD_BYTES = 56 * MIB
+
+
+class Shape(NamedTuple):
+    memory_bytes: int
+    arena_bytes: int
+    max_keys: int
+
+    @property
+    def file_bytes(self) -> int:
+        return _native.file_bytes(self.arena_bytes, self.max_keys)
+
+
+def check_limits(memory_bytes: int | None, max_keys: int | None) -> None:
+    if memory_bytes is not None and not MIN_MEMORY_BYTES <= memory_bytes <= MAX_MEMORY_BYTES:
+        raise UsageError(
+            f"The memory size is {format_size(memory_bytes)}. Choose one from {format_size(MIN_MEMORY_BYTES)} to "
+            f"{format_size(MAX_MEMORY_BYTES)}, with its unit, like 4GiB."
+        )
+    if max_keys is not None and not 1 <= max_keys <= _native.MAX_INDEX_KEYS:
+        raise UsageError(f"The key limit is {max_keys}. Choose one from 1 to {_native.MAX_INDEX_KEYS}.")
+
+
+def default_memory(available_memory: float, free_space: float) -> int:
+    """Leaves most of the host to the jobs that the cache serves."""
+    size = int(min(available_memory / 4, free_space / 2, MAX_DEFAULT_MEMORY_BYTES))
+    return max(size // MIB * MIB, MIB)
+
+
+def plan(memory_bytes: int, max_keys: int | None) -> Shape:
+    # Enough to fill any cache with 4 KiB values, and a small one with much smaller ones.
+    default_keys = max(memory_bytes // (4 * KIB), min(memory_bytes // 512, 1 << 17), 4096)
+    headroom = min(memory_bytes // 8 + 256 * KIB, OVERHEAD_BYTES - default_keys * BYTES_PER_KEY)
+    return Shape(memory_bytes, (memory_bytes + headroom) // 64 * 64, max_keys or default_keys)

@@ -1,0 +1,48 @@
+"""The `tensorway` command: one module for each subcommand."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from tensorway import settings
+from tensorway.cli import bench, cache, doctor, serve, status
+from tensorway.errors import TensorwayError, UsageError
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(serve.serve)
+app.command()(status.status)
+app.command()(doctor.doctor)
+app.add_typer(cache.app, name="cache")
+app.add_typer(bench.app, name="bench")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tensorway {settings.VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Keeps and moves the bytes that ML jobs wait for."""
+
+
+def main() -> None:
+    try:
+        try:
+            app(prog_name="tensorway")
+        finally:
+            sys.stdout.flush()
+    except TensorwayError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except BrokenPipeError:
+        # The reader has had enough, as `head` does. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

@@ -1,0 +1,129 @@
+import contextlib
+import itertools
+import json
+import os
+import sys
+from collections.abc import Iterable
+from typing import Annotated
+
+import typer
+
+from tensorway.cache.client import Cache, connect, list_entries
+from tensorway.cache.link import Link
+from tensorway.cache.messages import Listed
+from tensorway.cache.results import Status
+from tensorway.cli.common import AddressOption, JsonOption, print_json
+from tensorway.errors import UnavailableError, UsageError
+from tensorway.units import format_size
+
+app = typer.Typer(no_args_is_help=True, help="List and remove keys.")
+
+NamespaceOption = Annotated[
+    str, typer.Option("--namespace", "-n", metavar="NAME", help="Default: the unnamed one.")
+]
+
+
+@app.command()
+def ls(
+    prefix: Annotated[str, typer.Argument(help="Only the keys that start with this.")] = "",
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", metavar="NAME", help="Default: every namespace.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=0, metavar="COUNT", help="Stop after this many.")] = None,
+    address: AddressOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List keys, in no particular order. One that is not plain text is shown in hex, for `rm --hex`."""
+    with contextlib.closing(Link(address, transport="tcp")) as link:
+        start = os.fsencode(prefix)
+        entries = itertools.islice(
+            (entry for entry in list_entries(link, namespace) if entry.key.startswith(start)), limit
+        )
+        _print_as_json(entries) if as_json else _print_as_rows(entries)
+
+
+@app.command()
+def rm(
+    keys: Annotated[list[str], typer.Argument(metavar="KEY...")],
+    namespace: NamespaceOption = "",
+    in_hex: Annotated[bool, typer.Option("--hex", help="The keys are written in hex.")] = False,
+    address: AddressOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove keys. Exits 1 if one was not there."""
+    try:
+        names = [bytes.fromhex(key.removeprefix("hex:")) if in_hex else os.fsencode(key) for key in keys]
+    except ValueError:
+        raise UsageError("With --hex, each key is pairs of hex digits, like hex:00ff.") from None
+    with connect(address, namespace=namespace, transport="tcp") as cache:
+        results = cache.delete(names)
+    if Status.UNAVAILABLE in results:
+        raise UnavailableError("The node stopped answering, so some keys may remain. Run the command again.")
+    missing = [key for key, status in zip(keys, results, strict=True) if not status]
+    _report_removed(len(keys) - len(missing), as_json, missing=missing)
+    for key in missing:
+        print(
+            f"error: the namespace {namespace!r} has no key {key!r}. See 'tensorway cache ls'.",
+            file=sys.stderr,
+        )
+    if missing:
+        raise typer.Exit(1)
+
+
+@app.command()
+def clear(
+    namespace: NamespaceOption = "",
+    every: Annotated[bool, typer.Option("--all", help="Clear every namespace.")] = False,
+    address: AddressOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove every key of one namespace, or of all."""
+    if every and namespace:
+        raise UsageError("--all and --namespace contradict each other. Pass one of them.")
+    with contextlib.closing(Link(address, transport="tcp")) as link:
+        namespaces = (
+            {entry.namespace.decode() for entry in list_entries(link, None)} if every else {namespace}
+        )
+        _report_removed(sum(Cache(link, name).clear() for name in namespaces), as_json)
+
+
+def _report_removed(count: int, as_json: bool, **more: object) -> None:
+    if as_json:
+        print_json({"removed": count, **more})
+    else:
+        print(f"removed {count:,} {'key' if count == 1 else 'keys'}")
+
+
+def _as_text(key: bytes) -> str | None:
+    try:
+        return key.decode()
+    except UnicodeDecodeError:
+        return None
+
+
+def _print_as_rows(entries: Iterable[Listed]) -> None:
+    print(f"{'SIZE':>10}  {'TTL':>8}  {'NAMESPACE':<16}  KEY")
+    for entry in entries:
+        # Keys come from other programs, and must not reach the terminal as control sequences.
+        key, namespace = _as_text(entry.key), entry.namespace.decode()
+        if not key or not key.isprintable():
+            key = f"hex:{entry.key.hex()}"
+        if not namespace or not namespace.isprintable():
+            namespace = repr(namespace)
+        ttl = "-" if entry.ttl is None else f"{entry.ttl:.0f}s"
+        print(f"{format_size(entry.size):>10}  {ttl:>8}  {namespace:<16}  {key}")
+
+
+def _print_as_json(entries: Iterable[Listed]) -> None:
+    """One array, written as the entries come, since there may be millions."""
+    print("[", end="")
+    for number, entry in enumerate(entries):
+        row = {
+            "namespace": entry.namespace.decode(),
+            "key": _as_text(entry.key),
+            "key_hex": entry.key.hex(),
+            "size": entry.size,
+            "ttl": entry.ttl,
+        }
+        print("," if number else "", json.dumps(row), sep="\n  ", end="")
+    print("\n]")

@@ -1,0 +1,30 @@
+"""Options and output that several commands share."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+AddressOption = Annotated[
+    str | None,
+    typer.Option(
+        "--address", metavar="HOST:PORT", help="The node. Default: TENSORWAY_ADDRESS, then 127.0.0.1:7411."
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+
+
+def print_json(result: object) -> None:
+    print(json.dumps(result, indent=2))
+
+
+def print_table(rows: Sequence[Sequence[str]], *, text_columns: int = 1) -> None:
+    """Aligns the first `text_columns` to the left and the rest to the right. Nothing is wrapped or cut."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = [
+            cell.ljust(width) if number < text_columns else cell.rjust(width)
+            for number, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ]
+        print("  ".join(cells).rstrip())

@@ -1,0 +1,118 @@
+import os
+import platform
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import typer
+
+from tensorway import _native, host, settings
+from tensorway.cache import sizing
+from tensorway.cache.client import connect
+from tensorway.cache.link import MAX_COPY_THREADS
+from tensorway.cache.memory_file import FILE_NAME
+from tensorway.cache.messages import SOCKET_NAME
+from tensorway.cli.common import AddressOption, JsonOption, print_json
+from tensorway.errors import AuthenticationError, TensorwayError, UnavailableError
+from tensorway.net import sockets
+from tensorway.net.address import parse_cache_address
+from tensorway.net.token import find_token, is_exposed, token_file, token_source
+from tensorway.units import GIB, format_size
+
+
+class Finding(NamedTuple):
+    check: str
+    level: Literal["ok", "warn", "fail"]
+    detail: str
+    remedy: str = ""
+
+
+def doctor(address: AddressOption = None, as_json: JsonOption = False) -> None:
+    """Check this host, the token and the node, and say how to mend what is wrong. Exits 1 if a check fails."""
+    if address is not None:
+        parse_cache_address(address)
+    findings = [_shared_memory(), *_abandoned_memory(), _cpu(), _token(), *_node(address)]
+    if as_json:
+        print_json([finding._asdict() for finding in findings])
+    else:
+        for check, level, detail, remedy in findings:
+            print(f"{level:<5} {check:<14} {detail}" + (f"\n{'':21}{remedy}" if remedy else ""))
+    if any(finding.level == "fail" for finding in findings):
+        raise typer.Exit(1)
+
+
+def _shared_memory() -> Finding:
+    wanted = (settings.path_variable("STATE_DIR") or settings.SHARED_MEMORY_DIR).absolute()
+    folder = next(path for path in (wanted, *wanted.parents) if os.path.lexists(path))
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        remedy = "To run a node here, set TENSORWAY_STATE_DIR to a folder in memory that you can write to."
+        return Finding("shared memory", "warn", f"{folder} is not a writable folder.", remedy)
+    space, available = host.free_space(folder), host.available_memory()
+    detail = (
+        f"{folder} has {format_size(min(space, available))} free; a new node's default --memory would be "
+        f"{format_size(sizing.default_memory(available, space))}."
+    )
+    if min(space, available) >= GIB:
+        return Finding("shared memory", "ok", detail)
+    remedy = "In Docker, pass --shm-size; in Kubernetes, mount an emptyDir with 'medium: Memory' on /dev/shm."
+    if available < space:
+        remedy = "Free some memory, or raise this container's memory limit."
+    return Finding("shared memory", "warn", detail, remedy)
+
+
+def _abandoned_memory() -> Iterator[Finding]:
+    for file in sorted(
+        settings.SHARED_MEMORY_DIR.glob(f"{settings.default_state_dir('*').name}/{FILE_NAME}")
+    ):
+        if not sockets.is_listening(os.fsencode(file.with_name(SOCKET_NAME))):
+            detail = f"{file.parent} holds {format_size(file.stat().st_size)} for a node that is not running."
+            yield Finding("shared memory", "warn", detail, "Start that node again, or remove the folder.")
+
+
+def _cpu() -> Finding:
+    kernel, threads = _native.kernels()[0], min(host.cpu_allowance(), MAX_COPY_THREADS)
+    detail = f"{platform.machine()}; copies use the {kernel} checksum, on up to {threads} thread(s)."
+    if kernel == "portable":
+        remedy = (
+            "Copies are several times slower. In a virtual machine, pass the host's CPU features through."
+        )
+        return Finding("cpu", "warn", detail, remedy)
+    return Finding("cpu", "ok", detail)
+
+
+def _token() -> Finding:
+    from_file = not settings.variable("TOKEN")
+    if from_file and not os.path.lexists(token_file()):
+        remedy = "The first node makes one. For a node elsewhere, copy its file here, or set TENSORWAY_TOKEN."
+        return Finding("token", "warn", f"There is none in {token_file()}.", remedy)
+    try:
+        find_token()
+    except AuthenticationError as error:
+        return _from_error("token", "fail", error)
+    if from_file and is_exposed(token_file()):
+        return Finding(
+            "token", "warn", f"Other users can read {token_file()}.", "Give it mode 600 with chmod."
+        )
+    return Finding("token", "ok", f"It comes from {token_source()}.")
+
+
+def _node(address: str | None) -> Iterator[Finding]:
+    try:
+        with connect(address, transport="tcp") as cache:
+            stats = cache.stats()
+    except TensorwayError as error:
+        yield _from_error("node", "fail", error)
+        return
+    shown = address or settings.cache_address()
+    yield Finding(
+        "node", "ok", f"{shown} runs version {stats['version']} with {format_size(stats['capacity_bytes'])}."
+    )
+    try:
+        connect(address, transport="shm").close()
+        yield Finding("transport", "ok", "This process can share the node's memory.")
+    except UnavailableError as error:
+        yield _from_error("transport", "warn", error)
+
+
+def _from_error(check: str, level: Literal["warn", "fail"], error: TensorwayError) -> Finding:
+    cause, _, remedy = str(error).partition(". ")
+    return Finding(check, level, cause.rstrip(".") + ".", remedy)

@@ -1,0 +1,59 @@
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensorway import settings
+from tensorway.net.address import parse_address
+from tensorway.node.server import NodeOptions, run_node
+from tensorway.units import parse_size
+
+
+def serve(
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", envvar="TENSORWAY_LISTEN", help="Port 0 picks a free one.")
+    ] = settings.DEFAULT_ADDRESS,
+    memory: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            envvar="TENSORWAY_MEMORY",
+            help="Room for values, such as 16GiB. Default: a quarter of the free memory, up to 4GiB.",
+        ),
+    ] = None,
+    max_keys: Annotated[
+        int | None,
+        typer.Option(
+            metavar="COUNT",
+            envvar="TENSORWAY_MAX_KEYS",
+            help="The size of the index. Default: at least one key for each 4KiB of memory.",
+        ),
+    ] = None,
+    state_dir: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            envvar="TENSORWAY_STATE_DIR",
+            help="Holds the memory file and socket. Default: /dev/shm/tensorway-UID-PORT.",
+        ),
+    ] = None,
+    keep_memory: Annotated[
+        bool,
+        typer.Option(
+            "--keep-memory",
+            envvar="TENSORWAY_KEEP_MEMORY",
+            help="On a clean stop, keep the values for the next node.",
+        ),
+    ] = False,
+) -> None:
+    """Run a node, until SIGTERM or Ctrl-C."""
+    options = NodeOptions(
+        listen=parse_address(listen, name="--listen", any_port=True),
+        memory_bytes=None if memory is None else parse_size(memory, name="--memory"),
+        max_keys=max_keys,
+        state_dir=state_dir.expanduser() if state_dir else None,
+        keep_memory=keep_memory,
+    )
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    run_node(options, lambda address: print(f"tensorway node ready on {address}", flush=True))

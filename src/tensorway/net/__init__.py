@@ -1,0 +1,1 @@
+"""Addresses, the token, and the handshake that every connection to a node starts with."""

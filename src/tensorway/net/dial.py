@@ -1,0 +1,125 @@
+"""The client's side of the handshake."""
+
+import hmac
+import os
+import socket
+import threading
+import time
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from tensorway import forks
+from tensorway.errors import AuthenticationError, UnavailableError
+from tensorway.net import handshake, sockets
+from tensorway.net.address import Address
+from tensorway.net.token import find_token, token_source
+
+_MAX_PASSED_FILES = 4
+
+
+class Endpoint(NamedTuple):
+    family: socket.AddressFamily
+    target: Any
+
+
+class Dialed(NamedTuple):
+    socket: forks.Descriptor
+    offer: bytes
+    files: list[forks.Descriptor]
+
+
+def resolve(address: Address, deadline: float) -> list[Endpoint]:
+    """Raises OSError. A name is looked up on another thread, since the resolver takes no timeout."""
+
+    def look_up(flags: int) -> list[Endpoint]:
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM, flags=flags)
+        return [Endpoint(family, target) for family, _, _, _, target in found]
+
+    def look_up_name() -> None:
+        try:
+            result.set_result(look_up(0))
+        except OSError as error:
+            result.set_exception(error)
+
+    try:
+        return look_up(socket.AI_NUMERICHOST)
+    except socket.gaierror:
+        result: Future[list[Endpoint]] = Future()
+        threading.Thread(target=look_up_name, name="tensorway-resolve", daemon=True).start()
+        return result.result(_time_left(deadline))
+
+
+def dial(endpoint: Endpoint, *, peer: str, token: str | None, greeting: bytes, deadline: float) -> Dialed:
+    """Connects and authenticates. Raises OSError if the node cannot be reached by the deadline."""
+    with forks.no_fork:
+        sock = socket.socket(endpoint.family, socket.SOCK_STREAM)
+        owner = forks.Descriptor(sock.fileno())
+    try:
+        sockets.tune(sock)
+        sock.settimeout(_time_left(deadline))
+        if endpoint.family == socket.AF_UNIX:
+            with sockets.short_path(endpoint.target) as path:
+                sock.connect(path)
+        else:
+            sock.connect(endpoint.target)
+        conversation = _Conversation(sock, peer, deadline)
+        return Dialed(owner, conversation.authenticate(token, greeting), conversation.files)
+    except BaseException:
+        owner.close()
+        raise
+    finally:
+        sock.detach()
+
+
+class _Conversation:
+    def __init__(self, sock: socket.socket, peer: str, deadline: float) -> None:
+        self.files: list[forks.Descriptor] = []
+        self._socket = sock
+        self._inbox = handshake.Inbox(peer)
+        self._deadline = deadline
+
+    def authenticate(self, given_token: str | None, greeting: bytes) -> bytes:
+        sock, peer = self._socket, self._inbox.peer
+        sock.sendall(handshake.PREAMBLE, socket.MSG_NOSIGNAL)
+        challenge = self._receive(handshake.Challenge).nonce
+        token, nonce = given_token or find_token(), os.urandom(handshake.NONCE_BYTES)
+        proof = handshake.prove(token, "client", sock.family, challenge, nonce)
+        sock.sendall(handshake.encode(handshake.Credentials(nonce, proof, greeting)), socket.MSG_NOSIGNAL)
+
+        verdict = self._receive(handshake.Verdict)
+        if verdict.proof is None:
+            raise AuthenticationError(
+                f"{peer} refused the token{'' if given_token else ' from ' + token_source()}. "
+                "Put the node's token in TENSORWAY_TOKEN, or in the file that TENSORWAY_TOKEN_FILE names."
+            )
+        if not hmac.compare_digest(
+            verdict.proof, handshake.prove(token, "node", sock.family, challenge, nonce)
+        ):
+            raise AuthenticationError(f"{peer} could not prove that it holds the token. Check the address.")
+        if verdict.refusal:
+            raise UnavailableError(f"{peer} turned this client away: {verdict.refusal}")
+        return verdict.offer
+
+    def _receive(self, kind: type[handshake.Message]) -> handshake.Message:
+        while (message := self._inbox.take(kind)) is None:
+            self._socket.settimeout(_time_left(self._deadline))
+            if not self._socket.recv(1, socket.MSG_PEEK):
+                raise ConnectionResetError(0, "the connection was closed during the handshake")
+            with forks.no_fork:
+                data, extras, _, _ = self._socket.recvmsg(
+                    handshake.MAX_MESSAGE_BYTES,
+                    socket.CMSG_SPACE(4 * _MAX_PASSED_FILES),
+                    socket.MSG_CMSG_CLOEXEC,
+                )
+                for level, extra_kind, fds in extras:
+                    if (level, extra_kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
+                        self.files += map(forks.Descriptor, memoryview(fds).cast("i"))
+            self._inbox.feed(data)
+        return message
+
+
+def _time_left(deadline: float) -> float:
+    left = deadline - time.monotonic()
+    if left <= 0:
+        raise TimeoutError
+    return left

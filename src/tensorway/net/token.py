@@ -1,0 +1,90 @@
+"""The secret that a node and its clients share."""
+
+import codecs
+import contextlib
+import logging
+import os
+import stat
+from pathlib import Path
+
+from tensorway import settings
+from tensorway.errors import AuthenticationError
+
+MAX_TOKEN_FILE_BYTES = 4096
+
+log = logging.getLogger(__name__)
+
+
+def token_file() -> Path:
+    return settings.path_variable("TOKEN_FILE") or settings.config_dir() / "token"
+
+
+def token_source() -> str:
+    return "TENSORWAY_TOKEN" if settings.variable("TOKEN") else str(token_file())
+
+
+def find_token() -> str:
+    token = settings.variable("TOKEN")
+    if token is None:
+        return read_token(token_file())
+    if not token.strip():
+        raise AuthenticationError("TENSORWAY_TOKEN is blank. Set it to the node's token, or unset it.")
+    return token.strip()
+
+
+def ensure_token() -> str:
+    """For a node: the token, which is made first if there is none."""
+    if not settings.variable("TOKEN"):
+        path = token_file()
+        try:
+            if not path.exists():
+                _create(path)
+            elif not settings.variable("TOKEN_FILE") and is_exposed(path):
+                path.chmod(0o600)
+        except OSError as error:
+            raise AuthenticationError(
+                f"Cannot keep a token in {path}: {error.strerror}. "
+                "Set TENSORWAY_TOKEN, or point TENSORWAY_TOKEN_FILE at a place that you can write to."
+            ) from None
+    return find_token()
+
+
+def is_exposed(path: Path) -> bool:
+    return bool(stat.S_IMODE(path.stat().st_mode) & 0o077)
+
+
+def read_token(path: str | Path) -> str:
+    """Reads a token file, however an editor or a shell saved it."""
+    remedy = "Copy the node's token file there, or set TENSORWAY_TOKEN or TENSORWAY_TOKEN_FILE."
+    try:
+        with Path(path).open("rb") as file:
+            raw = file.read(MAX_TOKEN_FILE_BYTES + 1)
+    except OSError as error:
+        raise AuthenticationError(f"Cannot read the token in {path}: {error.strerror}. {remedy}") from None
+    if len(raw) > MAX_TOKEN_FILE_BYTES:
+        raise AuthenticationError(
+            f"{path} is over {MAX_TOKEN_FILE_BYTES} bytes, too long for a token. {remedy}"
+        )
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        token = raw.decode("utf-16", "replace").strip()
+    else:
+        token = raw.decode("utf-8-sig", "surrogateescape").strip()
+    if not token:
+        raise AuthenticationError(f"The token file {path} is empty. {remedy}")
+    return token
+
+
+def _create(path: Path) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            file.write(os.urandom(32).hex() + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        # Unlike a rename, a link fails if another node got there first, on NFS too.
+        with contextlib.suppress(FileExistsError):
+            path.hardlink_to(draft)
+            log.info("Made a token in %s. Clients on other hosts need a copy.", path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,31 @@
+"""Defaults, and the TENSORWAY_* variables that replace them. An empty variable counts as unset."""
+
+import os
+from pathlib import Path
+
+VERSION = "0.1.0"
+DEFAULT_ADDRESS = "127.0.0.1:7411"
+SHARED_MEMORY_DIR = Path("/dev/shm")
+
+
+def variable(name: str) -> str | None:
+    return os.environ.get(f"TENSORWAY_{name}") or None
+
+
+def path_variable(name: str) -> Path | None:
+    value = variable(name)
+    return Path(value).expanduser() if value else None
+
+
+def cache_address() -> str:
+    return variable("ADDRESS") or DEFAULT_ADDRESS
+
+
+def config_dir() -> Path:
+    import platformdirs
+
+    return path_variable("HOME") or platformdirs.user_config_path("tensorway")
+
+
+def default_state_dir(port: int | str) -> Path:
+    return SHARED_MEMORY_DIR / f"tensorway-{os.geteuid()}-{port}"

@@ -1,0 +1,78 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import tensorway
+from support import Node
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Keeps each test, and the processes that it starts, away from the user's own settings."""
+    for name in [name for name in os.environ if name.startswith("TENSORWAY_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("TENSORWAY_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def start_node(home, tmp_path):
+    nodes = []
+
+    def start(*flags, memory="64MiB", state_dir=None):
+        nodes.append(Node(state_dir or tmp_path / f"state-{len(nodes)}", memory, flags))
+        nodes[-1].start()
+        return nodes[-1]
+
+    yield start
+    for node in nodes:
+        node.kill()
+        shutil.rmtree(node.state_dir, ignore_errors=True)
+
+
+@pytest.fixture
+def shm_dir():
+    """A state directory in real shared memory."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm", prefix="tensorway-test-") as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def node(start_node):
+    return start_node()
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def connect(transport):
+    """Makes clients on the test's transport, and closes them afterwards."""
+    clients = []
+
+    def make(node, **options):
+        # Generous, so that a busy machine is not mistaken for a fault.
+        options = {"transport": transport, "timeout": 20, **options}
+        clients.append(tensorway.connect(getattr(node, "address", node), **options))
+        return clients[-1]
+
+    yield make
+    for client in clients:
+        client.close()
+
+
+@pytest.fixture
+def cache(node, transport):
+    with tensorway.connect(node.address, transport=transport) as client:
+        yield client

@@ -1,0 +1,114 @@
+"""Real processes for the tests to use and abuse."""
+
+import random
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+
+KIB = 1 << 10
+MIB = 1 << 20
+COMMAND = [sys.executable, "-m", "tensorway"]
+
+
+def eventually(check, timeout=20):
+    """Returns the first truthy result of `check`, which may raise until then."""
+    deadline = time.monotonic() + timeout
+    while True:
+        overdue = time.monotonic() > deadline
+        try:
+            if result := check():
+                return result
+        except Exception:
+            if overdue:
+                raise
+        assert not overdue, "it never came true"
+        time.sleep(0.01)
+
+
+def value(seed, size):
+    """Bytes that differ for each seed."""
+    block = random.Random(str(seed)).randbytes(min(size, 65521))
+    return (block * (size // 65521 + 1))[:size]
+
+
+def run(*arguments, **options):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=150, check=False, **options)
+
+
+def pause(process):
+    process.send_signal(signal.SIGSTOP)
+    threads = [psutil.Process(thread.id) for thread in psutil.Process(process.pid).threads()]
+    eventually(lambda: all(not t.is_running() or t.status() == psutil.STATUS_STOPPED for t in threads))
+
+
+class Node:
+    """A `tensorway serve` that comes back on the same port and state directory."""
+
+    def __init__(self, state_dir, memory, flags=()):
+        self.state_dir = state_dir
+        self.address = "127.0.0.1:0"
+        self.flags = ["--state-dir", state_dir, *(["--memory", memory] if memory else []), *flags]
+
+    def start(self):
+        command = [*COMMAND, "serve", "--listen", self.address, *map(str, self.flags)]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        with self.process.stdout as output:
+            line = output.readline()
+        assert line.startswith("tensorway node ready on "), line
+        self.address = line.split()[-1]
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(60) == 0
+
+    def pause(self):
+        pause(self.process)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    @property
+    def endpoint(self):
+        host, port = self.address.rsplit(":", 1)
+        return host, int(port)
+
+    @property
+    def memory_file(self):
+        return self.state_dir / "cache.mem"
+
+
+class Program:
+    """Python source run in a process of its own, which is killed at the end of the `with`."""
+
+    def __init__(self, source, *arguments):
+        prelude = (
+            f"import os, sys, time, tensorway\nsys.path.append({sys.modules[__name__].__file__!r}[:-10])\n"
+        )
+        command = [sys.executable, "-u", "-c", prelude + textwrap.dedent(source), *map(str, arguments)]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
+        self.process.__exit__(*exception)
+
+    def read(self):
+        return self.process.stdout.readline().strip()
+
+    def tell(self, line=""):
+        print(line, file=self.process.stdin, flush=True)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
