@@ -1,0 +1,51 @@
+import dataclasses
+import hashlib
+import subprocess
+import sys
+
+import pytest
+
+from tensorway.engines.keys import KeyScheme
+
+SCHEME = KeyScheme(model="model", layout="layout", block_size=4)
+TOKENS = list(range(100, 114))
+
+
+def test_only_whole_blocks_have_keys():
+    assert [len(SCHEME.keys(TOKENS[:length])) for length in (0, 3, 4, 7, 8, 14)] == [0, 0, 1, 1, 2, 3]
+
+
+@pytest.mark.parametrize("position", range(12))
+def test_a_token_changes_its_own_key_and_all_later_ones(position):
+    changed = [*TOKENS[:position], 7, *TOKENS[position + 1 :]]
+    same = [old == new for old, new in zip(SCHEME.keys(TOKENS), SCHEME.keys(changed), strict=True)]
+    assert same == [block < position // 4 for block in range(3)]
+
+
+def test_equal_blocks_at_different_positions_have_different_keys():
+    assert len(set(SCHEME.keys([5] * 12))) == 3
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model": "m"},
+        {"layout": "l"},
+        {"block_size": 2},
+        {"salt": "s"},
+        {"model": "mode", "layout": "llayout"},
+    ],
+)
+def test_different_schemes_share_no_key(change):
+    assert not set(SCHEME.keys(TOKENS)) & set(dataclasses.replace(SCHEME, **change).keys(TOKENS))
+
+
+def test_the_key_format_is_fixed():
+    root = hashlib.sha256(b'{"block_size": 4, "layout": "layout", "model": "model", "salt": ""}').digest()
+    block = b"".join(token.to_bytes(8, "little") for token in TOKENS[:4])
+    assert SCHEME.keys(TOKENS)[0] == "kv1/" + hashlib.sha256(root + block).hexdigest()
+
+
+def test_keys_need_no_torch():
+    code = "import sys, tensorway.engines.keys; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
