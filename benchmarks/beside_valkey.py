@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import shutil
 import socket
 import subprocess
@@ -57,7 +58,9 @@ class Valkey:
 
     def end_round(self, batches: Sequence[Batch]) -> None:
         # Off the clock: its eviction is approximate, and would drop keys that the round is about to read.
-        self._client.flushall()
+        # Not FLUSHALL, which returns its pages to the kernel, so that the next sets would fault them in again.
+        for batch in batches:
+            self._client.delete(*batch.keys)
 
 
 @contextlib.contextmanager
@@ -65,9 +68,10 @@ def running_valkey(program: str) -> Iterator[Valkey]:
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--appendonly", "no"]
-    with subprocess.Popen(
-        [*command, "--maxmemory-policy", "allkeys-lru"], stdout=subprocess.DEVNULL
-    ) as server:
+    command += ["--maxmemory-policy", "allkeys-lru"]
+    # Its allocator keeps freed pages, as it would if it were full.
+    keep_pages = dict.fromkeys(("MALLOC_CONF", "JE_MALLOC_CONF"), "dirty_decay_ms:-1")
+    with subprocess.Popen(command, env={**os.environ, **keep_pages}, stdout=subprocess.DEVNULL) as server:
         try:
             pool = redis.ConnectionPool(host="127.0.0.1", port=port, socket_read_size=MIB)
             client = redis.Redis(connection_pool=pool)
@@ -76,8 +80,6 @@ def running_valkey(program: str) -> Iterator[Valkey]:
                     client.ping()
                     break
                 time.sleep(0.05)
-            # Freed memory stays with the allocator, so that the next round's sets touch no new pages.
-            client.config_set("jemalloc-bg-thread", "no")
             yield Valkey(client)
         finally:
             server.terminate()

@@ -90,9 +90,7 @@ class Program:
     """Python source run in a process of its own, which is killed at the end of the `with`."""
 
     def __init__(self, source, *arguments):
-        prelude = (
-            f"import os, sys, time, tensorway\nsys.path.append({sys.modules[__name__].__file__!r}[:-10])\n"
-        )
+        prelude = f"import os, sys, time, tensorway\nsys.path.append({sys.modules[__name__].__file__!r}[:-10])\n"
         command = [sys.executable, "-u", "-c", prelude + textwrap.dedent(source), *map(str, arguments)]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
@@ -112,3 +110,23 @@ class Program:
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    def wait_until_stopped(self):
+        eventually(lambda: psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+
+def fill(cache, prefix, count, size):
+    """Puts `count` values, each made from its key, a few at a time. Returns the keys."""
+    keys = [f"{prefix}{number}" for number in range(count)]
+    step = max(1, min(64, MIB // max(size, 1)))
+    for start in range(0, count, step):
+        some = keys[start : start + step]
+        assert cache.put(some, [value(key, size) for key in some]).ok
+    return keys
+
+
+def present(cache, keys):
+    return [key for key, status in zip(keys, cache.exists(keys), strict=True) if status]

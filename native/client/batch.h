@@ -14,6 +14,7 @@ class Batch {
 
   std::vector<Item> items;
   Stamps stamps;
+  u64 floor = 0;  // see PutTerms
   // The caller gave no buffers: allocate() makes them once the sizes are known.
   bool allocates = false;
   // For a put, the position whose value stands for each key, if two are the same; filled on first need.
@@ -27,8 +28,7 @@ class Batch {
     spans.reserve(round.size() + 1);
     for (u32 i = 0; i < round.size(); ++i) {
       if (round[i].status != Status::kOk) continue;
-      for (u64 piece = first_piece_[round[i].position]; piece < first_piece_[round[i].position + 1];
-           ++piece) {
+      for (u64 piece = first_piece_[round[i].position]; piece < first_piece_[round[i].position + 1]; ++piece) {
         if (pieces_[piece].size) spans.push_back({pieces_[piece].data, pieces_[piece].size, i});
       }
     }

@@ -12,6 +12,13 @@ constexpr u64 kMaxWindowBytes = 32 * kMiB;
 // holding it.
 constexpr u64 kMaxIdleReservationBytes = 8 * kMiB;
 
+Frame make_request(FrameHeader header, std::span<const Item> items, const Batch& batch) {
+  header.stamps = batch.stamps, header.floor = batch.floor;
+  Frame request{header};
+  request.set_questions(items);
+  return request;
+}
+
 }  // namespace
 
 Connection::Connection(int fd, std::shared_ptr<const MemoryFile> file, u64 max_value_bytes, u64 timeout_ns,
@@ -40,9 +47,8 @@ void Connection::put(Batch& batch, u32 begin, u32 end, u64 ttl_ns) {
   for (u64 i = windows.size(); i--;) {
     auto& window = windows[i];
     // A batch that cannot all stay has no claim on the space of leased values.
-    u64 protected_keys = total <= max_value_bytes_ ? batch.items.size() : window.back().position + 1;
-    FrameHeader header{
-        .protected_keys = protected_keys, .duration_ns = ttl_ns, .patience_ns = timeout_ns_ / 2};
+    if (total > max_value_bytes_) batch.floor = 0;
+    FrameHeader header{.duration_ns = ttl_ns, .patience_ns = timeout_ns_ / 2};
     u64 next_bytes = records_bytes(windows[i > 0 ? i - 1 : windows.size() - 1]);
     if (i == 0 && next_bytes > kMaxIdleReservationBytes) next_bytes = 0;
     file_ ? put_shared(batch, window, header, next_bytes) : put_streamed(batch, window, header);
@@ -60,8 +66,7 @@ std::vector<std::vector<Item>> Connection::plan_windows(Batch& batch, u32 begin,
     Item& item = batch.items[i];
     if (item.size > max_value_bytes_) item.status = Status::kNoSpace;
     if (item.status != Status::kUnavailable || (!batch.winners.empty() && batch.winners[i] != i)) continue;
-    u64 item_bytes = record_bytes(item.name.size(), item.size),
-        item_body = sizeof(WireItem) + item.name.size();
+    u64 item_bytes = record_bytes(item.name.size(), item.size), item_body = sizeof(WireItem) + item.name.size();
     bytes += item_bytes, body += item_body;
     if (windows.empty() || windows.back().size() == kMaxFrameKeys || bytes > limit || body > kMaxBodyBytes) {
       windows.emplace_back();
@@ -75,7 +80,7 @@ std::vector<std::vector<Item>> Connection::plan_windows(Batch& batch, u32 begin,
 void Connection::put_shared(Batch& batch, std::span<Item> window, FrameHeader header, u64 next_bytes) {
   if (u64 bytes = records_bytes(window); grant_.bytes < bytes) {
     header.op = Op::kReserve, header.grant.bytes = bytes;
-    grant_ = exchange(header, {}, batch.stamps).grant;
+    grant_ = exchange(header, {}, batch).grant;
     if (grant_.bytes < bytes) {
       for (Item& item : window) item.status = Status::kNoSpace;
       return;
@@ -84,26 +89,23 @@ void Connection::put_shared(Batch& batch, std::span<Item> window, FrameHeader he
   auto sums = name_sums(window);
   copy_spans(file_->lay_out(grant_.first, window), batch.spans_of(window), sums);
   for (u64 i = 0; i < window.size(); ++i) window[i].checksum = sums[i];
-  // A little more than this time, since the next call's keys may be longer.
-  header.op = Op::kCommit, header.grant.bytes = next_bytes + (next_bytes < kMiB * 4 ? next_bytes / 32 : 0);
-  grant_ = exchange(header, window, batch.stamps).grant;
+  header.op = Op::kCommit, header.grant.bytes = next_bytes;
+  grant_ = exchange(header, window, batch).grant;
 }
 
 void Connection::put_streamed(Batch& batch, std::span<Item> window, FrameHeader header) {
-  header.op = Op::kPut, header.stamps = batch.stamps;
-  Frame request{header};
-  request.set_questions(window);
+  header.op = Op::kPut;
   auto sums = name_sums(window);
-  request.send(socket_, batch.spans_of(window), sums);
+  make_request(header, window, batch).send(socket_, batch.spans_of(window), sums);
   socket_.send({{bytes_of(sums)}});
-  receive_reply(Op::kPut, window, batch.stamps);
+  receive_reply(Op::kPut, window, batch);
 }
 
 void Connection::remove(Batch& batch) {
   check_alive();
   for (u32 next = 0, end = batch.items.size(); next < end;) {
     auto round = next_round(batch, next, end, Status::kUnavailable);
-    exchange({.op = Op::kDelete}, round, batch.stamps);
+    exchange({.op = Op::kDelete}, round, batch);
     record(batch, round);
   }
 }
@@ -111,9 +113,8 @@ void Connection::remove(Batch& batch) {
 void Connection::report_damage(Batch& batch) {
   for (u32 next = 0, end = batch.items.size(); next < end;) {
     auto round = next_round(batch, next, end, Status::kDamaged);
-    exchange({.op = Op::kVerify}, round, batch.stamps);
-    for (Item& item : round)
-      item.status = item.status == Status::kMiss ? Status::kMiss : Status::kUnavailable;
+    exchange({.op = Op::kVerify}, round, batch);
+    for (Item& item : round) item.status = item.status == Status::kMiss ? Status::kMiss : Status::kUnavailable;
     record(batch, round);
   }
 }
@@ -126,15 +127,14 @@ std::string Connection::control(std::string message) {
   return std::move(frame.body);
 }
 
-void Connection::look_up(Op op, std::span<Item> round, Stamps& stamps, u64 lease_ns) {
-  exchange({.op = op, .duration_ns = lease_ns}, round, stamps);
+void Connection::look_up(Op op, std::span<Item> round, Batch& batch, u64 lease_ns) {
+  exchange({.op = op, .duration_ns = lease_ns}, round, batch);
 }
 
 void Connection::read(Batch& batch, std::span<Item> round, std::span<u32> sums, bool hold) {
-  exchange({.op = Op::kGet, .any_size = batch.allocates, .hold = hold}, round, batch.stamps);
+  exchange({.op = Op::kGet, .any_size = batch.allocates, .hold = hold}, round, batch);
   for (const Item& item : round) {
-    bool fits =
-        batch.allocates ? item.size <= max_value_bytes_ : item.size == batch.items[item.position].size;
+    bool fits = batch.allocates ? item.size <= max_value_bytes_ : item.size == batch.items[item.position].size;
     if (item.status == Status::kOk && !fits) fail(EPROTO, "the node sent a value of the wrong size");
   }
   if (batch.allocates) batch.allocate(round);
@@ -147,20 +147,17 @@ void Connection::read(Batch& batch, std::span<Item> round, std::span<u32> sums, 
   }
 }
 
-FrameHeader Connection::exchange(FrameHeader header, std::span<Item> items, Stamps& stamps) {
-  header.stamps = stamps;
-  Frame request{header};
-  request.set_questions(items);
-  request.send(socket_);
-  return receive_reply(header.op, items, stamps);
+FrameHeader Connection::exchange(FrameHeader header, std::span<Item> items, Batch& batch) {
+  make_request(header, items, batch).send(socket_);
+  return receive_reply(header.op, items, batch);
 }
 
-FrameHeader Connection::receive_reply(Op op, std::span<Item> items, Stamps& stamps) {
+FrameHeader Connection::receive_reply(Op op, std::span<Item> items, Batch& batch) {
   Frame reply;
   reply.receive(socket_);
   if (reply.header.op != op) fail(EPROTO, "the node answered another request");
   reply.read_answers(items);
-  stamps.top = reply.header.stamps.top;
+  batch.stamps.top = reply.header.stamps.top, batch.floor = reply.header.floor;
   return reply.header;
 }
 

@@ -10,8 +10,7 @@ namespace tensorway {
 class Connection : public Reader {
  public:
   // With a `file`, values are put through shared memory.
-  Connection(int fd, std::shared_ptr<const MemoryFile> file, u64 max_value_bytes, u64 timeout_ns,
-             void (*interrupt)());
+  Connection(int fd, std::shared_ptr<const MemoryFile> file, u64 max_value_bytes, u64 timeout_ns, void (*interrupt)());
 
   // Where a batch is put in several ranges, the last range goes first.
   void put(Batch& batch, u32 begin, u32 end, u64 ttl_ns);
@@ -21,13 +20,13 @@ class Connection : public Reader {
   std::string control(std::string message);
 
  private:
-  void look_up(Op op, std::span<Item> round, Stamps& stamps, u64 lease_ns) override;
+  void look_up(Op op, std::span<Item> round, Batch& batch, u64 lease_ns) override;
   void read(Batch& batch, std::span<Item> round, std::span<u32> sums, bool hold) override;
   std::vector<std::vector<Item>> plan_windows(Batch& batch, u32 begin, u32 end) const;
   void put_shared(Batch& batch, std::span<Item> window, FrameHeader header, u64 next_bytes);
   void put_streamed(Batch& batch, std::span<Item> window, FrameHeader header);
-  FrameHeader exchange(FrameHeader header, std::span<Item> items, Stamps& stamps);
-  FrameHeader receive_reply(Op op, std::span<Item> items, Stamps& stamps);
+  FrameHeader exchange(FrameHeader header, std::span<Item> items, Batch& batch);
+  FrameHeader receive_reply(Op op, std::span<Item> items, Batch& batch);
 
   Socket socket_;
   const std::shared_ptr<const MemoryFile> file_;

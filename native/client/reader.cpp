@@ -50,7 +50,7 @@ void Reader::get(Batch& batch, u32 begin, u32 end) {
 void Reader::exists(Batch& batch) {
   for (u32 next = 0, end = batch.items.size(); next < end;) {
     auto round = next_round(batch, next, end, Status::kUnavailable);
-    look_up(Op::kExists, round, batch.stamps, 0);
+    look_up(Op::kExists, round, batch, 0);
     record(batch, round);
   }
 }
@@ -58,14 +58,14 @@ void Reader::exists(Batch& batch) {
 void Reader::match_prefix(Batch& batch, u64 lease_ns) {
   for (u32 next = 0, end = batch.items.size(); next < end;) {
     auto round = next_round(batch, next, end, Status::kUnavailable);
-    look_up(Op::kMatch, round, batch.stamps, lease_ns);
+    look_up(Op::kMatch, round, batch, lease_ns);
     record(batch, round);
     if (round.empty() || round.back().status != Status::kOk) return;
   }
 }
 
-void LocalReader::look_up(Op op, std::span<Item> round, Stamps& stamps, u64 lease_ns) {
-  op == Op::kMatch ? find_prefix(*file, round, stamps, lease_ns, kShm) : find_existing(*file, round);
+void LocalReader::look_up(Op op, std::span<Item> round, Batch& batch, u64 lease_ns) {
+  op == Op::kMatch ? find_prefix(*file, round, batch.stamps, lease_ns, kShm) : find_existing(*file, round);
   check_alive();
 }
 

@@ -19,7 +19,7 @@ class Reader {
 
  protected:
   // Answers one round, or throws.
-  virtual void look_up(Op op, std::span<Item> round, Stamps& stamps, u64 lease_ns) = 0;
+  virtual void look_up(Op op, std::span<Item> round, Batch& batch, u64 lease_ns) = 0;
   // The same, filling the caller's memory and extending `sums` with what arrived.
   virtual void read(Batch& batch, std::span<Item> round, std::span<u32> sums, bool hold) = 0;
 
@@ -42,7 +42,7 @@ class LocalReader : public Reader {
   const std::shared_ptr<const MemoryFile> file;
 
  private:
-  void look_up(Op op, std::span<Item> round, Stamps& stamps, u64 lease_ns) override;
+  void look_up(Op op, std::span<Item> round, Batch& batch, u64 lease_ns) override;
   void read(Batch& batch, std::span<Item> round, std::span<u32> sums, bool hold) override;
 };
 

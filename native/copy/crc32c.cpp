@@ -146,8 +146,8 @@ __attribute__((target("sse4.2,avx2,vpclmulqdq"))) u32 folded(u32 state, u8* to, 
       if (M == kCopy) _mm256_storeu_si256((__m256i*)(to + at) + i, bytes);
       if (M == kStream) _mm256_stream_si256((__m256i*)(to + at) + i, bytes);
       block[i] = bytes ^ carried[i];
-      carried[i] = _mm256_clmulepi64_epi128(block[i], factors, 0x00) ^
-                   _mm256_clmulepi64_epi128(block[i], factors, 0x11);
+      carried[i] =
+          _mm256_clmulepi64_epi128(block[i], factors, 0x00) ^ _mm256_clmulepi64_epi128(block[i], factors, 0x11);
     }
   }
   const __m256i last[4] = {block[0], block[1], block[2], block[3]};

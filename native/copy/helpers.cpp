@@ -34,6 +34,7 @@ Pool* pool = (pthread_atfork(nullptr, nullptr, [] { pool = new Pool; }), new Poo
 void* help(void*) {
   sigset_t all;
   sigfillset(&all);
+  for (int fault : {SIGSEGV, SIGBUS}) sigdelset(&all, fault);  // or a bad buffer would bypass faulthandler
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
   pthread_setname_np(pthread_self(), "tensorway-copy");
   for (;;) {

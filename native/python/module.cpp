@@ -84,8 +84,7 @@ void bind_client(nb::module_& m) {
       .def(
           "exists", [](Reader& self, PyBatch& batch) { self.exists(batch); }, "batch"_a, Released())
       .def(
-          "match_prefix",
-          [](Reader& self, PyBatch& batch, double lease) { self.match_prefix(batch, to_ns(lease)); },
+          "match_prefix", [](Reader& self, PyBatch& batch, double lease) { self.match_prefix(batch, to_ns(lease)); },
           "batch"_a, "lease"_a, Released());
 
   nb::class_<LocalReader, Reader>(m, "LocalReader")
@@ -100,8 +99,7 @@ void bind_client(nb::module_& m) {
       .def(
           "__init__",
           [](Connection* self, int fd, LocalReader* local, u64 max_value_bytes, double timeout) {
-            new (self)
-                Connection(fd, local ? local->file : nullptr, max_value_bytes, to_ns(timeout), check_signals);
+            new (self) Connection(fd, local ? local->file : nullptr, max_value_bytes, to_ns(timeout), check_signals);
           },
           "fd"_a, "local"_a.none(), "max_value_bytes"_a, "timeout"_a)
       .def(
@@ -113,13 +111,11 @@ void bind_client(nb::module_& m) {
       .def(
           "delete", [](Connection& self, PyBatch& batch) { self.remove(batch); }, "batch"_a, Released())
       .def(
-          "report_damage", [](Connection& self, PyBatch& batch) { self.report_damage(batch); }, "batch"_a,
-          Released())
+          "report_damage", [](Connection& self, PyBatch& batch) { self.report_damage(batch); }, "batch"_a, Released())
       .def(
           "control",
           [](Connection& self, nb::bytes message) {
-            return to_bytes(
-                without_gil([&, body = std::string(view(message))] { return self.control(body); }));
+            return to_bytes(without_gil([&, body = std::string(view(message))] { return self.control(body); }));
           },
           "message"_a);
 }
@@ -139,8 +135,7 @@ void bind_file(nb::module_& m) {
 nb::dict usage(Store& store) {
   auto [totals, reserved_bytes, checksum_failures] = without_gil([&] { return store.usage(); });
   nb::dict usage;
-  usage["keys"] = totals.keys, usage["used_bytes"] = totals.value_bytes,
-  usage["reserved_bytes"] = reserved_bytes;
+  usage["keys"] = totals.keys, usage["used_bytes"] = totals.value_bytes, usage["reserved_bytes"] = reserved_bytes;
   usage["evictions"] = totals.evictions, usage["expirations"] = totals.expirations;
   usage["checksum_failures"] = checksum_failures;
   return usage;
@@ -164,8 +159,7 @@ nb::tuple list(Store& store, u32 cursor, std::optional<nb::bytes> space) {
   for (const auto& [name, size, expires_ns] : listed) {
     auto text = std::string_view(name).substr(sizeof(NameHeader));
     u64 split = load<NameHeader>(name.data()).namespace_bytes;
-    rows.append(
-        nb::make_tuple(to_bytes(text.substr(0, split)), to_bytes(text.substr(split)), size, expires_ns));
+    rows.append(nb::make_tuple(to_bytes(text.substr(0, split)), to_bytes(text.substr(split)), size, expires_ns));
   }
   return nb::make_tuple(cursor, rows);
 }

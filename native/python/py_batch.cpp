@@ -108,9 +108,7 @@ void PyBatch::add_key(nb::bytes space, nb::handle key) {
                           .format(items.size(), size, kMaxKeyBytes));
   }
   NameHeader header{u16(space.size()), u16(size)};
-  names_.append((char*)&header, sizeof header)
-      .append(space.c_str(), header.namespace_bytes)
-      .append(data, size);
+  names_.append((char*)&header, sizeof header).append(space.c_str(), header.namespace_bytes).append(data, size);
   items.push_back({.position = u32(items.size()), .size = sizeof header + header.namespace_bytes + size});
 }
 
@@ -123,8 +121,7 @@ bool PyBatch::add_buffer(nb::handle piece, bool writable) {
   if (!PyObject_CheckBuffer(piece.ptr())) return false;
   Export& view = exports_.emplace_back();
   if (PyObject_GetBuffer(piece.ptr(), &view, PyBUF_C_CONTIGUOUS) < 0) return PyErr_Clear(), false;
-  if ((writable && view.readonly) ||
-      (u64(view.itemsize) >= sizeof(PyObject*) && holds_objects(piece.ptr()))) {
+  if ((writable && view.readonly) || (u64(view.itemsize) >= sizeof(PyObject*) && holds_objects(piece.ptr()))) {
     return false;
   }
   pieces_.push_back({static_cast<u8*>(view.buf), u64(view.len)});
@@ -184,8 +181,7 @@ nb::bytes PyBatch::sizes() const {
 
 nb::list PyBatch::values() const {
   nb::list values;
-  for (const Item& item : items)
-    values.append(item.status == Status::kOk ? owners_.at(item.position) : nb::none());
+  for (const Item& item : items) values.append(item.status == Status::kOk ? owners_.at(item.position) : nb::none());
   return values;
 }
 

@@ -7,6 +7,9 @@
 
 namespace tensorway {
 
+// How long one request may spend on work that others left for it.
+constexpr u64 kMaxChore = 100 * kMillisecond;
+
 class EvictionOrder {
  public:
   explicit EvictionOrder(const MemoryFile& file) : file_(file) {}
@@ -35,8 +38,11 @@ class EvictionOrder {
       by_lease_.erase(slot);
       by_use_.set(slot, 0);
     }
-    // Bounded, since readers may stamp faster than this catches up.
-    for (u64 left = 2 * by_use_.size(); left > 0 && !by_use_.empty(); --left) {
+    constexpr u64 kNone = ~u64{0};
+    SlotHeap::Node oldest_seen{kNone};
+    for (u64 steps = 1; !by_use_.empty(); ++steps) {
+      // After millions of reads, catching up would hold every writer up for seconds. A sample does meanwhile.
+      if (steps % 64 == 0 && oldest_seen.key != kNone && wall_ns() - now > kMaxChore) return oldest_seen.slot;
       auto [known, slot] = by_use_.top();
       u64 stamp = file_.hint(slot).stamp, leased_until = file_.hint(slot).leased_until;
       // A hint from the future is damage, and would keep its value for ever.
@@ -45,6 +51,7 @@ class EvictionOrder {
         by_lease_.set(slot, leased_until);
       } else if (stamp > known && stamp <= file_.shared().last_stamp) {
         by_use_.set(slot, stamp);
+        if (stamp < oldest_seen.key) oldest_seen = {stamp, slot};
       } else {
         break;
       }

@@ -24,8 +24,8 @@ std::optional<Found> inspect(const MemoryFile& file, const std::atomic<u64>& pla
     if (word >> 32 != item.hash || slot_of(word) >= file.shape.slots()) return {};
     const Entry& entry = file.entry(slot_of(word));
     Found found{slot_of(word), entry.version.load(kAcquire), load<EntryFields>(&entry.fields)};
-    bool same = found.version && found.fields.check == found.fields.computed_check() &&
-                has_name(file, found.fields, item.name);
+    bool same =
+        found.version && found.fields.check == found.fields.computed_check() && has_name(file, found.fields, item.name);
     std::atomic_thread_fence(kAcquire);
     // The word again, since the slot may have been refilled for a put that is not published yet.
     if (place.load(kAcquire) == word && is_steady(file, found)) return same ? found : std::optional<Found>();

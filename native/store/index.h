@@ -28,9 +28,7 @@ inline u64 home_bucket(const Shape& shape, u32 hash) {
   // A CRC is linear in its input, and keys are often regular: the multiplication spreads them.
   return u64(u32(hash * 0x9E3779B1u)) * shape.buckets() >> 32;
 }
-inline u64 next_bucket(const Shape& shape, u64 number) {
-  return number + 1 == shape.buckets() ? 0 : number + 1;
-}
+inline u64 next_bucket(const Shape& shape, u64 number) { return number + 1 == shape.buckets() ? 0 : number + 1; }
 inline u64 index_word(u32 hash, u32 slot) { return u64(hash) << 32 | (slot + 1); }
 inline u32 slot_of(u64 word) { return u32(word) - 1; }
 

@@ -17,8 +17,8 @@ Shape read_shape(int fd) {
   Header header{};
   struct stat status;
   if (pread(fd, &header, sizeof header, 0) < 0 || fstat(fd, &status) < 0) fail(errno, "the memory file");
-  if (header.magic != kFileMagic || header.version != kFileVersion ||
-      header.check != header.computed_check() || Offsets(header.shape).end != u64(status.st_size)) {
+  if (header.magic != kFileMagic || header.version != kFileVersion || header.check != header.computed_check() ||
+      Offsets(header.shape).end != u64(status.st_size)) {
     fail(EBADMSG, "the memory file's header");
   }
   return header.shape;

@@ -18,11 +18,7 @@ std::string_view namespace_of(std::string_view name) {
 }  // namespace
 
 Store::Store(int fd)
-    : file(fd, MemoryFile::kNode),
-      fd_(fd),
-      free_(file.shape.arena_bytes),
-      table_(file, free_),
-      writers_(kMaxWriters) {
+    : file(fd, MemoryFile::kNode), fd_(fd), free_(file.shape.arena_bytes), table_(file, free_), writers_(kMaxWriters) {
   for (u32 writer = 0; writer < kMaxWriters; ++writer) {
     Reservation& reservation = file.control().writers[writer];
     auto chain = read_chain(file, reservation.first, reservation.bytes);
@@ -74,7 +70,8 @@ Grant Store::reserve(u32 writer, u64 bytes, PutTerms& terms, u64 patience_ns) {
   if (bytes == 0 || bytes > file.shape.arena_bytes) return {};
   for (u64 deadline = steady_ns() + patience_ns;;) {
     reclaim(wall_ns());
-    if (could_fit(padded(bytes))) return grant(writer, padded(bytes), eviction_floor(terms), false);
+    take_stamps(0, terms);
+    if (could_fit(padded(bytes))) return grant(writer, padded(bytes), terms.floor, false);
     if (steady_ns() >= deadline) return {};
     // Nothing signals the death of a lingering writer.
     released_.wait_for(lock, std::chrono::milliseconds(10));
@@ -87,7 +84,9 @@ Grant Store::commit(u32 writer, std::span<const Item> items, PutTerms& terms, u6
   for (const Item& item : items) needed += record_bytes(item.name.size(), item.size);
   if (needed > writers_[writer].bytes) fail(EPROTO, "a commit is larger than its reservation");
 
-  u64 now = wall_ns(), floor = eviction_floor(terms), puts = 0, written = 0;
+  // Taken now, not when the call began: after a slow copy the values would arrive as the oldest in the cache.
+  Stamps stamps = take_stamps(items.size(), terms);
+  u64 now = wall_ns(), puts = 0, written = 0;
   reclaim(now);
   // The copy is over, so the file forgets the reservation first: a kill from here on frees what is
   // unpublished.
@@ -110,8 +109,7 @@ Grant Store::commit(u32 writer, std::span<const Item> items, PutTerms& terms, u6
       give_chain(free_, record);
       continue;
     }
-    table_.publish(item, record, terms.stamps.of(item.position), terms.ttl_ns ? now + terms.ttl_ns : 0, now,
-                   floor);
+    table_.publish(item, record, stamps.of(i), terms.ttl_ns ? now + terms.ttl_ns : 0, now, terms.floor);
     ++puts, written += item.size;
   }
   give_chain(free_, rest);
@@ -122,7 +120,7 @@ Grant Store::commit(u32 writer, std::span<const Item> items, PutTerms& terms, u6
   u64 cap = std::min(file.shape.memory_bytes / 32, 256 * kMiB);
   if (next_bytes == 0 || next_bytes > cap - std::min(cap, advance_bytes_)) return {};
   next_bytes = padded(next_bytes);
-  return could_fit(next_bytes + written) ? grant(writer, next_bytes, floor, true) : Grant{};
+  return could_fit(next_bytes + written) ? grant(writer, next_bytes, terms.floor, true) : Grant{};
 }
 
 void Store::remove(u32 writer, std::span<Item> items) {
@@ -153,13 +151,12 @@ void Store::verify(std::span<Item> items) {
 template <class Visit>
 u32 Store::scan(u32 cursor, std::optional<std::string_view> space, Visit visit) {
   constexpr u64 kStepBytes = 256 * kKiB;
-  table_.remove_expired(wall_ns());
-  for (u64 bytes = 0; cursor < table_.slots_used(); ++cursor, bytes += kLineBytes) {
+  for (u64 bytes = 0, now = wall_ns(); cursor < table_.slots_used(); ++cursor, bytes += kLineBytes) {
     if (bytes >= kStepBytes) return cursor;
     auto listed = table_.describe(cursor);
     if (!listed || (space && namespace_of(listed->name) != *space)) continue;
     bytes += listed->name.size();
-    visit(cursor, *listed);
+    if (!listed->expires_ns || listed->expires_ns > now) visit(cursor, *listed);
   }
   return 0;
 }
@@ -210,13 +207,15 @@ bool Store::could_fit(u64 bytes) const {
   return bytes + reserved_bytes_ + (2 * reserved_extents_ + 1) * kLineBytes <= file.shape.arena_bytes;
 }
 
-u64 Store::eviction_floor(PutTerms& terms) {
+Stamps Store::take_stamps(u64 keys, PutTerms& terms) {
   // Anyone may write the counter. Were it to fall back or wrap, every new value would be the next to go.
   auto& shared = file.shared().last_stamp;
   if (u64 stamp = shared; stamp < last_stamp_ || stamp >> 63) shared = last_stamp_;
-  terms.stamps.take(file);
-  last_stamp_ = std::max(last_stamp_, terms.stamps.top);
-  return terms.stamps.of(terms.protected_keys);
+  Stamps stamps{.keys = keys};
+  stamps.take(file);
+  last_stamp_ = std::max(last_stamp_, stamps.top);
+  if (terms.floor == 0) terms.floor = stamps.of(keys);
+  return stamps;
 }
 
 Grant Store::grant(u32 writer, u64 bytes, u64 floor, bool in_advance) {

@@ -19,9 +19,8 @@ struct Grant {
 
 // What a put's rounds have in common.
 struct PutTerms {
-  Stamps stamps;
+  u64 floor;  // the last stamp before the put began, or zero if it begins now; what is above it outlives leases
   u64 ttl_ns;
-  u64 protected_keys;  // this many leading keys outlive even leased values
   Transport via;
 };
 
@@ -71,7 +70,7 @@ class Store {
   bool is_locked(u32 writer) const;
   void reclaim(u64 now);
   bool could_fit(u64 bytes) const;
-  u64 eviction_floor(PutTerms& terms);
+  Stamps take_stamps(u64 keys, PutTerms& terms);
   Grant grant(u32 writer, u64 bytes, u64 floor, bool in_advance);
   void hold(u32 writer, std::vector<Extent> extents, u64 bytes, bool in_advance);
   std::vector<Extent> let_go(u32 writer);

@@ -35,8 +35,7 @@ void give_chain(FreeSpace& free, std::span<const Extent> chain) {
 void Table::recover() {
   // Reserved, not touched: growing it later would hold every client up for the copy.
   records_.reserve(file_.shape.slots());
-  for (u32 number = 0; number < file_.shape.buckets(); ++number)
-    file_.bucket(number).passed.store(0, kRelaxed);
+  for (u32 number = 0; number < file_.shape.buckets(); ++number) file_.bucket(number).passed.store(0, kRelaxed);
   for (u32 number = 0; number < file_.shape.buckets(); ++number) {
     for (u8 word = 0; word < Bucket::kWidth; ++word) {
       auto& place = file_.bucket(number).words[word];
@@ -71,8 +70,7 @@ bool Table::adopt(u32 bucket, u8 word) {
   return true;
 }
 
-void Table::publish(const Item& item, std::span<const Extent> extents, u64 stamp, u64 expires_ns, u64 now,
-                    u64 floor) {
+void Table::publish(const Item& item, std::span<const Extent> extents, u64 stamp, u64 expires_ns, u64 now, u64 floor) {
   std::string_view name = item.name;
   for (const Extent* extent = extents.data(); !name.empty(); ++extent) {
     name.remove_prefix(name.copy(reinterpret_cast<char*>(file_.arena() + extent->offset), extent->length));
@@ -109,16 +107,14 @@ void Table::publish(const Item& item, std::span<const Extent> extents, u64 stamp
   } else {
     record.bucket = home_bucket(file_.shape, item.hash), record.word = 0;
     while (file_.bucket(record.bucket).words[record.word].load(kRelaxed)) {
-      if (++record.word == Bucket::kWidth)
-        record.word = 0, record.bucket = next_bucket(file_.shape, record.bucket);
+      if (++record.word == Bucket::kWidth) record.word = 0, record.bucket = next_bucket(file_.shape, record.bucket);
     }
     count_passed(record, +1);
   }
   file_.bucket(record.bucket).words[record.word].store(index_word(item.hash, slot), kRelease);
   if (old) retire(old->slot, now);
 
-  while (totals_.value_bytes > file_.shape.memory_bytes ||
-         totals_.keys + retired_.size() > file_.shape.max_keys) {
+  while (totals_.value_bytes > file_.shape.memory_bytes || totals_.keys + retired_.size() > file_.shape.max_keys) {
     evict_one(now, floor);
   }
 }
@@ -155,7 +151,7 @@ bool Table::evict_one(u64 now, u64 floor) {
 }
 
 void Table::remove_expired(u64 now) {
-  while (order_.expired(now)) evict_one(now, 0);
+  while (order_.expired(now) && wall_ns() - now < kMaxChore) evict_one(now, 0);
 }
 
 void Table::sweep_retired(u64 now) {
@@ -192,8 +188,7 @@ void Table::untrack(u32 slot) {
 }
 
 void Table::count_passed(const Record& record, int change) {
-  for (u64 at = home_bucket(file_.shape, record.hash); at != record.bucket;
-       at = next_bucket(file_.shape, at)) {
+  for (u64 at = home_bucket(file_.shape, record.hash); at != record.bucket; at = next_bucket(file_.shape, at)) {
     auto& passed = file_.bucket(at).passed;
     passed.store(passed.load(kRelaxed) + change, kRelease);
   }

@@ -29,8 +29,7 @@ class Table {
   // Adopts each entry that is whole and whose space is free, and unpublishes the rest.
   void recover();
   // Takes over `extents`, which hold the value, then evicts down to the limits.
-  void publish(const Item& item, std::span<const Extent> extents, u64 stamp, u64 expires_ns, u64 now,
-               u64 floor);
+  void publish(const Item& item, std::span<const Extent> extents, u64 stamp, u64 expires_ns, u64 now, u64 floor);
   // False if there is no such value, or none of the given version.
   bool remove(const Item& item, u64 now, std::optional<u64> version = {});
   bool evict_one(u64 now, u64 floor);

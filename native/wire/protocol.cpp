@@ -34,8 +34,7 @@ std::vector<Item> Frame::questions() const {
     if (names.size() < sizeof(NameHeader)) malformed();
     auto [namespace_bytes, key_bytes] = load<NameHeader>(names.data());
     u64 length = sizeof(NameHeader) + namespace_bytes + key_bytes;
-    if (namespace_bytes > kMaxNamespaceBytes || key_bytes > kMaxKeyBytes || length > names.size())
-      malformed();
+    if (namespace_bytes > kMaxNamespaceBytes || key_bytes > kMaxKeyBytes || length > names.size()) malformed();
     auto [size, checksum, position] = load<WireItem>(&body[i * sizeof(WireItem)]);
     items[i] = {names.substr(0, length), crc32c(names.data(), length), position, size, checksum, Status::kOk};
     names.remove_prefix(length);

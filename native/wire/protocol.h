@@ -26,7 +26,7 @@ struct FrameHeader {
   u8 any_size, hold, unused;
   u64 membership_revision;
   Stamps stamps;
-  u64 protected_keys;
+  u64 floor;
   u64 duration_ns;  // a TTL or a lease
   u64 patience_ns;
   Grant grant;  // a request sets only the bytes that it wants

@@ -17,7 +17,7 @@ void Session::reply_control(std::string body) { Frame{{.op = Op::kControl}, std:
 void Session::answer(const Frame& request) {
   const FrameHeader& header = request.header;
   std::vector<Item> items = request.questions();
-  PutTerms terms{header.stamps, header.duration_ns, header.protected_keys, via_};
+  PutTerms terms{header.floor, header.duration_ns, via_};
   u64 patience_ns = std::min(header.patience_ns, 30 * kSecond);
   for (const Item& item : items) {
     if (header.op != Op::kGet && item.size > store_.max_value_bytes()) fail(EPROTO, "a value is too large");
@@ -26,7 +26,7 @@ void Session::answer(const Frame& request) {
     fail(EPROTO, "a reservation needs shared memory");
   }
 
-  Frame reply{{.op = header.op}};
+  Frame reply{{.op = header.op, .stamps = header.stamps}};
   switch (header.op) {
     case Op::kGet:
       return send_values(header, items);
@@ -34,7 +34,7 @@ void Session::answer(const Frame& request) {
       find_existing(store_.file, items);
       break;
     case Op::kMatch:
-      find_prefix(store_.file, items, terms.stamps, header.duration_ns, via_);
+      find_prefix(store_.file, items, reply.header.stamps, header.duration_ns, via_);
       break;
     case Op::kDelete:
       store_.remove(writer_, items);
@@ -54,7 +54,7 @@ void Session::answer(const Frame& request) {
     default:
       fail(EPROTO, "an unknown request");
   }
-  reply.header.stamps = terms.stamps;
+  reply.header.floor = terms.floor;
   reply.set_answers(items);
   reply.send(socket_);
 }

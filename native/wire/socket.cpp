@@ -59,8 +59,7 @@ void Socket::send(std::span<const Span> spans, std::span<u32> sums, bool more) {
 
 void Socket::receive(std::span<const Span> spans, std::span<u32> sums) {
   transfer(spans, sums, POLLIN, [&](msghdr& message, u64 wanted, bool) -> ssize_t {
-    if (!buffered_.empty())
-      return take_buffered(static_cast<u8*>(message.msg_iov->iov_base), message.msg_iov->iov_len);
+    if (!buffered_.empty()) return take_buffered(static_cast<u8*>(message.msg_iov->iov_base), message.msg_iov->iov_len);
     if (wanted < buffer_.size()) message.msg_iov[message.msg_iovlen++] = {buffer_.data(), buffer_.size()};
     ssize_t moved = recvmsg(fd_, &message, MSG_DONTWAIT);
     if (moved <= ssize_t(wanted)) return moved;

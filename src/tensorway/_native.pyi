@@ -63,9 +63,7 @@ class Store:
     def fence(self, writer: int) -> None: ...
     def usage(self) -> dict[str, int]: ...
     def traffic(self, shared: bool) -> dict[str, int]: ...
-    def list(
-        self, cursor: int, namespace: bytes | None
-    ) -> tuple[int, builtins.list[tuple[bytes, bytes, int, int]]]:
+    def list(self, cursor: int, namespace: bytes | None) -> tuple[int, builtins.list[tuple[bytes, bytes, int, int]]]:
         """The next cursor (0 at the end), and rows of namespace, key, size and expiry in nanoseconds."""
 
     def clear(self, writer: int, cursor: int, namespace: bytes) -> tuple[int, int]:

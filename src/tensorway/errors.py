@@ -34,6 +34,5 @@ class MissingExtraError(TensorwayError, ImportError):
 
     def __init__(self, feature: str, extra: str) -> None:
         super().__init__(
-            f"{feature} needs the '{extra}' extra. "
-            f"In Tensorway's source folder, run: pip install '.[{extra}]'"
+            f"{feature} needs the '{extra}' extra. In Tensorway's source folder, run: pip install '.[{extra}]'"
         )

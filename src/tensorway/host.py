@@ -25,9 +25,7 @@ def available_memory(root: Path = Path("/")) -> float:
         used = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
         if limit and used and limit[0].isdigit():
             stat = _fields(folder / "memory.stat", width=2)
-            page_cache = sum(
-                stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file")
-            )
+            page_cache = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
             available = min(available, int(limit[0]) - int(used[0]) + page_cache)
     return max(available, 0)
 

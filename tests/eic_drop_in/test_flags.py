@@ -89,9 +89,7 @@ def test_a_file_may_be_included_twice_and_in_a_list(write):
     assert read_flags(main) == Flags(namespace="a", transport="tcp")
 
 
-def test_a_relative_path_is_sought_in_the_working_directory_then_beside_the_file(
-    write, tmp_path, monkeypatch
-):
+def test_a_relative_path_is_sought_in_the_working_directory_then_beside_the_file(write, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     main = write("--flagfile=more.flags\n--tensorway_token_file=token", "config/main.flags")
     write("--tensorway_namespace=beside", "config/more.flags")

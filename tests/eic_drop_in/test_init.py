@@ -81,9 +81,7 @@ def test_a_misspelt_flag_of_ours_is_ignored_with_a_warning(new_client, logged):
 
 def test_a_failed_init_says_why_on_stderr_as_well_as_in_the_log(node, log_dir, logged):
     node.stop()
-    program = (
-        "import eic, sys; print(eic.Client().init('', sys.argv[1], eic.InitOption(log_dir=sys.argv[2])))"
-    )
+    program = "import eic, sys; print(eic.Client().init('', sys.argv[1], eic.InitOption(log_dir=sys.argv[2])))"
     command = [sys.executable, "-c", program, node.address, log_dir]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout == "StatusCode.FAILED\n"

@@ -349,9 +349,7 @@ def test_autocast_has_its_own_blocks(client):
 
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 4.0}
 LENGTH_DEPENDENT = {
-    "dynamic": lambda: tiny(
-        max_position_embeddings=40, rope_parameters={"rope_type": "dynamic", "factor": 4.0}
-    ),
+    "dynamic": lambda: tiny(max_position_embeddings=40, rope_parameters={"rope_type": "dynamic", "factor": 4.0}),
     "longrope": lambda: tiny(rope_parameters=LONG_ROPE | {"original_max_position_embeddings": 39}),
     "phi3": lambda: tiny("phi3", original_max_position_embeddings=39, rope_parameters=dict(LONG_ROPE)),
 }
@@ -412,9 +410,7 @@ def test_a_callers_own_kv_is_left_to_the_model(client):
 
 
 def t5():
-    config = transformers.T5Config(
-        vocab_size=128, d_model=16, d_ff=16, num_layers=1, decoder_start_token_id=0
-    )
+    config = transformers.T5Config(vocab_size=128, d_model=16, d_ff=16, num_layers=1, decoder_start_token_id=0)
     return transformers.T5ForConditionalGeneration(config).eval()
 
 

@@ -28,11 +28,7 @@ class Shape(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Shape":
         count, cross, size = text.lower().replace("*", "x").partition("x")
-        if (
-            cross
-            and count.strip().isdecimal()
-            and (shape := cls(int(count), parse_size(size, name="--batch"))).size
-        ):
+        if cross and count.strip().isdecimal() and (shape := cls(int(count), parse_size(size, name="--batch"))).size:
             return shape
         raise UsageError(f"--batch is {text!r}. Write it as COUNTxSIZE, both above zero, like 16x72KiB.")
 
@@ -125,13 +121,8 @@ class Workspace:
         batches = []
         for number in range(count):
             start = number * (total // count) * shape.size
-            places = [
-                slice(at, at + shape.value_bytes)
-                for at in range(start, start + shape.size, shape.value_bytes)
-            ]
-            sources, destinations = (
-                [self._wrap(view[place]) for place in places] for view in (source, destination)
-            )
+            places = [slice(at, at + shape.value_bytes) for at in range(start, start + shape.size, shape.value_bytes)]
+            sources, destinations = ([self._wrap(view[place]) for place in places] for view in (source, destination))
             addresses = _address(self._source) + start, _address(self._destination) + start
             batches.append(Batch([], sources, destinations, *addresses, shape.size))
         return batches
@@ -140,9 +131,7 @@ class Workspace:
         ctypes.memset(_address(self._destination), 0, len(self._destination))
 
 
-def measure(
-    subjects: Sequence[Subject], shape: Shape, workspace: Workspace, *, rounds: int
-) -> Iterator[Figure]:
+def measure(subjects: Sequence[Subject], shape: Shape, workspace: Workspace, *, rounds: int) -> Iterator[Figure]:
     batches = workspace.batches(shape)
     timings: dict[tuple[str, str], list[list[int]]] = {}
     for _ in range(rounds + 1):
@@ -161,9 +150,7 @@ def measure(
         speeds = [shape.size * len(times) / sum(times) for times in timed]
         latencies = sorted(nanoseconds / 1000 for times in timed for nanoseconds in times)
         p50, p99 = (latencies[int(share * len(latencies))] for share in (0.5, 0.99))
-        yield Figure(
-            str(shape), name, operation, statistics.median(speeds), min(speeds), max(speeds), p50, p99
-        )
+        yield Figure(str(shape), name, operation, statistics.median(speeds), min(speeds), max(speeds), p50, p99)
 
 
 def _time(call: Callable[[Batch], None], batches: Sequence[Batch]) -> list[int]:
@@ -179,9 +166,7 @@ def _check(subject: Subject, batches: Sequence[Batch]) -> None:
     memcmp = ctypes.CDLL(None).memcmp
     memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
     if any(memcmp(batch.source_address, batch.destination_address, batch.size) for batch in batches):
-        raise TensorwayError(
-            f"{subject.name} returned other bytes than were put, so its figures mean nothing."
-        )
+        raise TensorwayError(f"{subject.name} returned other bytes than were put, so its figures mean nothing.")
 
 
 def _address(memory: mmap.mmap) -> int:

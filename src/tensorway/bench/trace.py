@@ -43,9 +43,7 @@ def read_trace(path: Path) -> list[list[str]]:
         cause = getattr(error, "strerror", None) or error
         raise TensorwayError(f"Cannot read the trace {path}: {cause}. Check the file.") from None
     if not any(requests):
-        raise TensorwayError(
-            f'The trace {path} has no blocks. Each line should be like {{"hash_ids": [0, 1, 2]}}.'
-        )
+        raise TensorwayError(f'The trace {path} has no blocks. Each line should be like {{"hash_ids": [0, 1, 2]}}.')
     return requests
 
 

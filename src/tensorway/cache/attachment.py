@@ -51,9 +51,7 @@ class Channel(NamedTuple):
 class Attachment:
     """Raises OSError or a TensorwayError if the node cannot be used."""
 
-    def __init__(
-        self, route: Route, endpoints: Sequence[Endpoint], greeting: Greeting, deadline: float
-    ) -> None:
+    def __init__(self, route: Route, endpoints: Sequence[Endpoint], greeting: Greeting, deadline: float) -> None:
         self.mapping: Mapping | None = None
         self.broken = False
         self._route = route
@@ -79,9 +77,7 @@ class Attachment:
             mapping = self.mapping
             if self.transport == "shm" and mapping is None:
                 raise ConnectionResetError(0, "the node has gone") from None
-            return self._new_channel(
-                self._redial(self._endpoint, time.monotonic() + self._route.timeout), mapping
-            )
+            return self._new_channel(self._redial(self._endpoint, time.monotonic() + self._route.timeout), mapping)
 
     def give_back(self, channel: Channel) -> None:
         self._idle.append(channel)
@@ -113,10 +109,7 @@ class Attachment:
     def _redial(self, endpoint: Endpoint, deadline: float) -> Dialed:
         dialed = self._dial(endpoint, deadline)
         # A remote node's socket path may well exist on this host too, with another node behind it.
-        if (
-            handshake.decode(dialed.offer, Offer, peer=str(self._route.address)).instance
-            != self._offer.instance
-        ):
+        if handshake.decode(dialed.offer, Offer, peer=str(self._route.address)).instance != self._offer.instance:
             raise ConnectionResetError(0, "another node answers there")
         if endpoint.family == socket.AF_UNIX and len(dialed.files) != 2:
             raise ConnectionResetError(0, "the memory file did not arrive")
@@ -147,9 +140,7 @@ class Attachment:
 
     def _new_channel(self, dialed: Dialed, mapping: Mapping | None) -> Channel:
         reader = mapping.reader if mapping else None
-        connection = _native.Connection(
-            dialed.socket.fd, reader, self._offer.max_value_bytes, self._route.timeout
-        )
+        connection = _native.Connection(dialed.socket.fd, reader, self._offer.max_value_bytes, self._route.timeout)
         return Channel(connection, dialed.socket, dialed.files[1] if mapping else None)
 
 

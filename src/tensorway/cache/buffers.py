@@ -41,9 +41,7 @@ def adapt(piece: Value, writable: bool) -> object:
     except (ValueError, BufferError) as error:
         raise UsageError(f"{role} gives no buffer ({error}). Pass a contiguous array.") from None
     if "O" in re.sub(":[^:]*:", "", view.format):
-        raise TypeError(
-            f"{role} is an array of Python objects, which holds only pointers. Use a numeric dtype."
-        )
+        raise TypeError(f"{role} is an array of Python objects, which holds only pointers. Use a numeric dtype.")
     if not writable:
         return view.tobytes()
     if view.readonly:
@@ -58,9 +56,7 @@ def plain_tensor(tensor: "torch.Tensor", writable: bool) -> "torch.Tensor":
     import torch
 
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise TypeError(
-            "A sparse, nested or quantized tensor is not one run of bytes. Pass its plain tensors."
-        )
+        raise TypeError("A sparse, nested or quantized tensor is not one run of bytes. Pass its plain tensors.")
     if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
         return tensor
     if writable:

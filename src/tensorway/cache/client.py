@@ -135,9 +135,7 @@ class Cache:
     def __reduce__(self) -> str:
         raise TypeError("A client cannot be pickled. Send its address, and connect in the other process.")
 
-    def _batch(
-        self, keys: Keys, values: Sequence[Value], *, writable: bool
-    ) -> "tuple[_native.Batch, Staging | None]":
+    def _batch(self, keys: Keys, values: Sequence[Value], *, writable: bool) -> "tuple[_native.Batch, Staging | None]":
         keys, values = _listed(keys, "keys"), _listed(values, "buffers" if writable else "values")
         try:
             return _native.Batch(self._namespace, keys, values, writable, adapt), None

@@ -59,7 +59,8 @@ class Link:
 
     def read(self, call: Callable[[_native.Reader], None]) -> None:
         """Runs a call that is safe to repeat: on the mapping if there is one, else on a connection."""
-        for tries_left in (1, 0):
+        first_try = True
+        while True:
             attachment = self._attachment
             if attachment.mapping is None:
                 attachment = self._live_attachment()
@@ -69,7 +70,8 @@ class Link:
             except OSError as error:
                 if mapping:
                     attachment.mapping = None
-                self._fail(attachment, error, retry=tries_left > 0)
+                self._fail(attachment, error, retry=first_try)
+            first_try = False
 
     def request(self, call: Callable[[_native.Connection], Result]) -> Result:
         """Runs a call that needs the node. It is repeated only if nothing of it was sent."""
@@ -108,9 +110,7 @@ class Link:
         if look_up:
             self._endpoints = resolve(self.address, deadline)
         self._epoch += 1
-        attachment = Attachment(
-            self._route, self._endpoints, Greeting(self._client_id, self._epoch), deadline
-        )
+        attachment = Attachment(self._route, self._endpoints, Greeting(self._client_id, self._epoch), deadline)
         _native.set_copy_threads(min(host.cpu_allowance(), MAX_COPY_THREADS))
         return attachment
 
@@ -179,9 +179,7 @@ class Link:
             log.warning("%s", self._unavailable(describe(error)))
         self._down_until, self._fault = until, describe(error)
         if self._probing.acquire(blocking=False):
-            threading.Thread(
-                target=_probe, args=(weakref.ref(self),), name="tensorway-probe", daemon=True
-            ).start()
+            threading.Thread(target=_probe, args=(weakref.ref(self),), name="tensorway-probe", daemon=True).start()
 
     def _probe_once(self) -> bool:
         """Returns whether the probe must go on."""

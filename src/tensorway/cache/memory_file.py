@@ -74,9 +74,7 @@ class MemoryFile:
     def _adopt(cls, path: Path, memory_bytes: int | None, max_keys: int | None) -> Self | None:
         status = path.lstat()
         if not stat.S_ISREG(status.st_mode) or status.st_uid != os.geteuid():
-            raise NodeError(
-                f"{path} is not a plain file of this user's. Remove it, or choose another --state-dir."
-            )
+            raise NodeError(f"{path} is not a plain file of this user's. Remove it, or choose another --state-dir.")
         shape, boot_id = _read_header(path)
         if boot_id not in (_FLUSHED, host.boot_id()):
             # Its pages reached the disk in no particular order, so a replaced value could return.
@@ -104,15 +102,11 @@ class MemoryFile:
             if error.errno not in (errno.ENOSPC, errno.ENOMEM):
                 raise
             size = format_size(self.shape.file_bytes)
-            raise NodeError(
-                f"Cannot allocate {size} for the cache: {error.strerror}. Lower --memory."
-            ) from None
+            raise NodeError(f"Cannot allocate {size} for the cache: {error.strerror}. Lower --memory.") from None
 
     def _write_header(self, boot_id: bytes) -> None:
         body = _BODY.pack(*self.shape, boot_id)
-        os.pwrite(
-            self.fd, _LEAD.pack(_native.FILE_MAGIC, _native.FILE_VERSION, _native.crc32c(body)) + body, 0
-        )
+        os.pwrite(self.fd, _LEAD.pack(_native.FILE_MAGIC, _native.FILE_VERSION, _native.crc32c(body)) + body, 0)
         os.fsync(self.fd)
 
 
@@ -121,9 +115,7 @@ def _read_header(path: Path) -> tuple[Shape, bytes]:
         header = file.read(_LEAD.size + _BODY.size).ljust(_LEAD.size + _BODY.size, b"\0")
     magic, version, check = _LEAD.unpack_from(header)
     if magic != _native.FILE_MAGIC:
-        raise NodeError(
-            f"{path} is not a Tensorway memory file. Move it away, or choose another --state-dir."
-        )
+        raise NodeError(f"{path} is not a Tensorway memory file. Move it away, or choose another --state-dir.")
     if version != _native.FILE_VERSION:
         raise VersionError(
             f"{path} is a memory file of version {version}, and this release reads version {_native.FILE_VERSION}. "

@@ -67,9 +67,7 @@ class CacheService:
             self._enter(visit)
             try:
                 guest.welcome(self._offer, files)
-                threading.Thread(
-                    target=self._serve, args=(visit,), name="tensorway-session", daemon=True
-                ).start()
+                threading.Thread(target=self._serve, args=(visit,), name="tensorway-session", daemon=True).start()
             except (OSError, RuntimeError):
                 self._leave(visit)
 

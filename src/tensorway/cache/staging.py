@@ -97,9 +97,7 @@ class Staging:
                 finally:
                     # A range that fails half-way still reports the keys before that as OK.
                     codes = self.batch.statuses()
-                    self._queue(
-                        number, [(piece, staged) for key, piece, staged in group.pieces if not codes[key]]
-                    )
+                    self._queue(number, [(piece, staged) for key, piece, staged in group.pieces if not codes[key]])
 
     def _queue(self, number: int, copies: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         try:

@@ -34,31 +34,23 @@ app = typer.Typer(no_args_is_help=True, help="Measure Tensorway on this host.")
 def cache(
     batch: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="COUNTxSIZE", help="Repeatable. Default: 16x72KiB, 32x1MiB, 256x4KiB and 1x4KiB."
-        ),
+        typer.Option(metavar="COUNTxSIZE", help="Repeatable. Default: 16x72KiB, 32x1MiB, 256x4KiB and 1x4KiB."),
     ] = None,
     data: Annotated[
         str,
         typer.Option(metavar="SIZE", help="The working set. It is cold if it far exceeds the CPU's caches."),
     ] = "512MiB",
-    rounds: Annotated[
-        int, typer.Option(min=1, metavar="COUNT", help="Timed rounds, after one to warm up.")
-    ] = 5,
+    rounds: Annotated[int, typer.Option(min=1, metavar="COUNT", help="Timed rounds, after one to warm up.")] = 5,
     transport: Annotated[
         str | None, typer.Option(metavar="shm|tcp", help="Default: each that the node offers.")
     ] = None,
     address: Annotated[
         str | None,
-        typer.Option(
-            metavar="HOST:PORT", help="Time this node, which evicts its values. Default: a private one."
-        ),
+        typer.Option(metavar="HOST:PORT", help="Time this node, which evicts its values. Default: a private one."),
     ] = None,
     trace_file: Annotated[
         Path | None,
-        typer.Option(
-            "--trace", metavar="FILE", help="Instead, replay this trace and print the prefix hit rate."
-        ),
+        typer.Option("--trace", metavar="FILE", help="Instead, replay this trace and print the prefix hit rate."),
     ] = None,
     blocks: Annotated[
         list[int] | None,
@@ -85,9 +77,7 @@ def cache(
 
 def print_figures(figures: Sequence[Figure], baselines: Sequence[str] = ("memcpy",)) -> None:
     speeds = {(figure.batch, figure.subject, figure.operation): figure.gb_per_second for figure in figures}
-    rows = [
-        ["batch", "over", "call", "GB/s", "range", "p50 us", "p99 us", *(f"x {name}" for name in baselines)]
-    ]
+    rows = [["batch", "over", "call", "GB/s", "range", "p50 us", "p99 us", *(f"x {name}" for name in baselines)]]
     rows += [
         [
             figure.batch,
@@ -97,10 +87,7 @@ def print_figures(figures: Sequence[Figure], baselines: Sequence[str] = ("memcpy
             f"{figure.slowest_gb_per_second:.2f}-{figure.fastest_gb_per_second:.2f}",
             f"{figure.p50_microseconds:,.1f}",
             f"{figure.p99_microseconds:,.1f}",
-            *(
-                f"{figure.gb_per_second / speeds[figure.batch, name, figure.operation]:.2f}"
-                for name in baselines
-            ),
+            *(f"{figure.gb_per_second / speeds[figure.batch, name, figure.operation]:.2f}" for name in baselines),
         ]
         for figure in figures
     ]
@@ -115,18 +102,14 @@ def _time_batches(
         raise UsageError(f"A batch of {largest} is larger than --data, {format_size(size)}. Raise --data.")
     memory = max(size * 5 // 4, MIB)
     if (needed := 2 * size + (0 if address else memory)) > host.available_memory():
-        raise UsageError(
-            f"The benchmark needs {format_size(needed)} of memory, more than is free. Lower --data."
-        )
+        raise UsageError(f"The benchmark needs {format_size(needed)} of memory, more than is free. Lower --data.")
     with contextlib.ExitStack() as stack:
         if address is None:
             keys = max(size // shape.value_bytes for shape in shapes)
             address = stack.enter_context(local_node(memory=memory, max_keys=min(2 * keys, 1 << 24))).address
         subjects: list[Subject] = [Memcpy()]
         for name in [transport] if transport else ["auto", "tcp"]:
-            client = stack.enter_context(
-                connect(address, namespace=f"bench-{os.urandom(4).hex()}", transport=name)
-            )
+            client = stack.enter_context(connect(address, namespace=f"bench-{os.urandom(4).hex()}", transport=name))
             stack.callback(client.clear)
             if client.transport != subjects[-1].name:
                 subjects.append(Tensorway(client))

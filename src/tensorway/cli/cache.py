@@ -18,9 +18,7 @@ from tensorway.units import format_size
 
 app = typer.Typer(no_args_is_help=True, help="List and remove keys.")
 
-NamespaceOption = Annotated[
-    str, typer.Option("--namespace", "-n", metavar="NAME", help="Default: the unnamed one.")
-]
+NamespaceOption = Annotated[str, typer.Option("--namespace", "-n", metavar="NAME", help="Default: the unnamed one.")]
 
 
 @app.command()
@@ -81,9 +79,7 @@ def clear(
     if every and namespace:
         raise UsageError("--all and --namespace contradict each other. Pass one of them.")
     with contextlib.closing(Link(address, transport="tcp")) as link:
-        namespaces = (
-            {entry.namespace.decode() for entry in list_entries(link, None)} if every else {namespace}
-        )
+        namespaces = {entry.namespace.decode() for entry in list_entries(link, None)} if every else {namespace}
         _report_removed(sum(Cache(link, name).clear() for name in namespaces), as_json)
 
 

@@ -60,9 +60,7 @@ def _shared_memory() -> Finding:
 
 
 def _abandoned_memory() -> Iterator[Finding]:
-    for file in sorted(
-        settings.SHARED_MEMORY_DIR.glob(f"{settings.default_state_dir('*').name}/{FILE_NAME}")
-    ):
+    for file in sorted(settings.SHARED_MEMORY_DIR.glob(f"{settings.default_state_dir('*').name}/{FILE_NAME}")):
         if not sockets.is_listening(os.fsencode(file.with_name(SOCKET_NAME))):
             detail = f"{file.parent} holds {format_size(file.stat().st_size)} for a node that is not running."
             yield Finding("shared memory", "warn", detail, "Start that node again, or remove the folder.")
@@ -72,9 +70,7 @@ def _cpu() -> Finding:
     kernel, threads = _native.kernels()[0], min(host.cpu_allowance(), MAX_COPY_THREADS)
     detail = f"{platform.machine()}; copies use the {kernel} checksum, on up to {threads} thread(s)."
     if kernel == "portable":
-        remedy = (
-            "Copies are several times slower. In a virtual machine, pass the host's CPU features through."
-        )
+        remedy = "Copies are several times slower. In a virtual machine, pass the host's CPU features through."
         return Finding("cpu", "warn", detail, remedy)
     return Finding("cpu", "ok", detail)
 
@@ -89,9 +85,7 @@ def _token() -> Finding:
     except AuthenticationError as error:
         return _from_error("token", "fail", error)
     if from_file and is_exposed(token_file()):
-        return Finding(
-            "token", "warn", f"Other users can read {token_file()}.", "Give it mode 600 with chmod."
-        )
+        return Finding("token", "warn", f"Other users can read {token_file()}.", "Give it mode 600 with chmod.")
     return Finding("token", "ok", f"It comes from {token_source()}.")
 
 
@@ -103,9 +97,7 @@ def _node(address: str | None) -> Iterator[Finding]:
         yield _from_error("node", "fail", error)
         return
     shown = address or settings.cache_address()
-    yield Finding(
-        "node", "ok", f"{shown} runs version {stats['version']} with {format_size(stats['capacity_bytes'])}."
-    )
+    yield Finding("node", "ok", f"{shown} runs version {stats['version']} with {format_size(stats['capacity_bytes'])}.")
     try:
         connect(address, transport="shm").close()
         yield Finding("transport", "ok", "This process can share the node's memory.")

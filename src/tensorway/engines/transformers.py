@@ -182,9 +182,7 @@ class PrefixCache:
 
     def _chain(self, tokens: list[int], *, length: int = 0) -> _Chain:
         if max(len(tokens), length) >= (limit := stable_length(self._model)):
-            raise UncacheableError(
-                f"from {limit} tokens on, its rotary scaling depends on the prompt's length"
-            )
+            raise UncacheableError(f"from {limit} tokens on, its rotary scaling depends on the prompt's length")
         model, planes = self._identify()
         if planes is None:
             raise UncacheableError("it is in training mode, where dropout changes KV; call model.eval()")

@@ -48,9 +48,7 @@ class _Stranger:
 
 
 class Acceptor:
-    def __init__(
-        self, listeners: Sequence[socket.socket], token: str, admit: Callable[[Guest], None]
-    ) -> None:
+    def __init__(self, listeners: Sequence[socket.socket], token: str, admit: Callable[[Guest], None]) -> None:
         self._listeners = listeners
         self._token = token
         self._admit = admit
@@ -91,9 +89,7 @@ class Acceptor:
             # The oldest gives way, so silent connections cannot keep a real client out.
             if len(self._strangers) >= MAX_STRANGERS:
                 self._drop_oldest()
-            self._challenge(
-                sock, "A local client" if sock.family == socket.AF_UNIX else f"A client at {origin[0]}"
-            )
+            self._challenge(sock, "A local client" if sock.family == socket.AF_UNIX else f"A client at {origin[0]}")
 
     def _challenge(self, sock: socket.socket, peer: str) -> None:
         nonce = os.urandom(handshake.NONCE_BYTES)

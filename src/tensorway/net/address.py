@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 from tensorway.errors import UsageError
 
-_ADDRESS = re.compile(
-    r"(?:\[([0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?)):([0-9]{1,5})"
-)
+_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?)):([0-9]{1,5})")
 
 
 class Address(NamedTuple):
@@ -21,9 +19,7 @@ class Address(NamedTuple):
 def parse_address(text: str, *, name: str = "The address", any_port: bool = False) -> Address:
     match = _ADDRESS.fullmatch(text.strip()) if len(text) < 300 and text.isascii() else None
     if not match:
-        raise UsageError(
-            f"{name} is {text[:300]!r}. Write it as HOST:PORT, like 127.0.0.1:7411 or [::1]:7411."
-        )
+        raise UsageError(f"{name} is {text[:300]!r}. Write it as HOST:PORT, like 127.0.0.1:7411 or [::1]:7411.")
     address = Address(match[1] or match[2], int(match[3]))
     if not (0 if any_port else 1) <= address.port <= 65535:
         raise UsageError(f"{name} is {text!r}, but a port is a number from 1 to 65535.")
@@ -37,6 +33,4 @@ def parse_cache_address(text: str) -> Address:
         nodes = {parse_address(part) for part in text.split(",") if part.strip()}
         if len(nodes) < 2:
             return nodes.pop() if nodes else parse_address(text)
-    raise UsageError(
-        f"The address {text!r} names a cluster, and this release reaches one node. Give its HOST:PORT."
-    )
+    raise UsageError(f"The address {text!r} names a cluster, and this release reaches one node. Give its HOST:PORT.")

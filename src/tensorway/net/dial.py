@@ -92,9 +92,7 @@ class _Conversation:
                 f"{peer} refused the token{'' if given_token else ' from ' + token_source()}. "
                 "Put the node's token in TENSORWAY_TOKEN, or in the file that TENSORWAY_TOKEN_FILE names."
             )
-        if not hmac.compare_digest(
-            verdict.proof, handshake.prove(token, "node", sock.family, challenge, nonce)
-        ):
+        if not hmac.compare_digest(verdict.proof, handshake.prove(token, "node", sock.family, challenge, nonce)):
             raise AuthenticationError(f"{peer} could not prove that it holds the token. Check the address.")
         if verdict.refusal:
             raise UnavailableError(f"{peer} turned this client away: {verdict.refusal}")

@@ -62,9 +62,7 @@ def read_token(path: str | Path) -> str:
     except OSError as error:
         raise AuthenticationError(f"Cannot read the token in {path}: {error.strerror}. {remedy}") from None
     if len(raw) > MAX_TOKEN_FILE_BYTES:
-        raise AuthenticationError(
-            f"{path} is over {MAX_TOKEN_FILE_BYTES} bytes, too long for a token. {remedy}"
-        )
+        raise AuthenticationError(f"{path} is over {MAX_TOKEN_FILE_BYTES} bytes, too long for a token. {remedy}")
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         token = raw.decode("utf-16", "replace").strip()
     else:

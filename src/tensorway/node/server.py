@@ -38,9 +38,7 @@ class NodeOptions:
     private: bool = False
 
 
-def run_node(
-    options: NodeOptions, on_ready: Callable[[Address], None], *, stop_fds: Sequence[int] = ()
-) -> None:
+def run_node(options: NodeOptions, on_ready: Callable[[Address], None], *, stop_fds: Sequence[int] = ()) -> None:
     """Serves until SIGTERM or SIGINT, or until one of `stop_fds` is readable. Call it on the main thread."""
     sizing.check_limits(options.memory_bytes, options.max_keys)
     _raise_descriptor_limit()
@@ -109,9 +107,7 @@ def _lasting_state(
 def _bind(address: Address) -> Iterator[socket.socket]:
     with contextlib.ExitStack() as stack:
         with _explaining_listen_errors(address):
-            family, _, _, _, target = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)[
-                0
-            ]
+            family, _, _, _, target = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)[0]
             sock = stack.enter_context(socket.socket(family))
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             sock.bind(target)
@@ -134,7 +130,11 @@ def _stop_signals() -> Iterator[int]:
     """A descriptor that becomes readable on a signal to stop, whichever thread receives it."""
     readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     earlier_fd = signal.set_wakeup_fd(writable)
-    earlier = {number: signal.signal(number, lambda *_: None) for number in (signal.SIGTERM, signal.SIGINT)}
+    numbers = [signal.SIGTERM, signal.SIGINT]
+    # A closed terminal must not strand the memory; but under nohup the node goes on.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    earlier = {number: signal.signal(number, lambda *_: None) for number in numbers}
     try:
         yield readable
     finally:

@@ -43,9 +43,7 @@ class Client:
         self._data_ns = ""
         self._warned_of_mix = False
 
-    def init(
-        self, instance_id: str | int | None, endpoint: str | None, option: InitOption | None = None
-    ) -> StatusCode:
+    def init(self, instance_id: str | int | None, endpoint: str | None, option: InitOption | None = None) -> StatusCode:
         """Connects, in place of any earlier connection. Returns 0 on success."""
         option = option or InitOption()
         instance = as_name(instance_id, field="instance_id")
@@ -135,9 +133,7 @@ class Client:
         except UsageError as error:
             self._log.failure("free_managed_buffer", UsageError, str(error))
 
-    def _mget_values(
-        self, keys: Sequence[str], option: GetOption | None
-    ) -> tuple[StatusCode, list[Value], Outcome]:
+    def _mget_values(self, keys: Sequence[str], option: GetOption | None) -> tuple[StatusCode, list[Value], Outcome]:
         try:
             found = self._data_cache(option).get(keys)
         except TensorwayError as error:

@@ -55,9 +55,7 @@ def read_flags(path: str | os.PathLike[str] | None) -> Flags:
         return Flags()
     last = {flag.name: flag for flag in _read(_expand(path), ())}
     timeouts = [_seconds(last[name]) for name in _TIMEOUTS if name in last]
-    namespace, transport, token = (
-        last[name] if name in last and last[name].value else None for name in _OURS
-    )
+    namespace, transport, token = (last[name] if name in last and last[name].value else None for name in _OURS)
     return Flags(
         timeout_seconds=min(timeouts, default=Flags.timeout_seconds),
         namespace=namespace.value if namespace else Flags.namespace,

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+CXX_FILES := $(shell find native tests -name '*.cpp' -o -name '*.h')
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: run test lint format bench test-arm clean
+
+run: $(VENV)/built ## Two processes share a model's KV. ARGS="--model NAME" picks another model.
+	@$(BIN)/python examples/prefix_reuse.py $(ARGS)
+
+test: $(VENV)/built
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/built
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/installed
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+bench: $(VENV)/built ## Needs valkey-server or redis-server.
+	$(BIN)/python benchmarks/beside_valkey.py $(ARGS)
+	$(BIN)/python benchmarks/node_at_rest.py
+
+test-arm: ## The copy kernels under emulation. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+	mkdir -p build
+	aarch64-linux-gnu-g++ -std=c++20 -O2 -static -Inative tests/native/kernels.cpp native/copy/crc32c.cpp \
+		-o build/kernels-aarch64
+	qemu-aarch64 build/kernels-aarch64
+
+clean:
+	rm -rf $(VENV) build
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Tensorway needs Python 3.11 or later. Run: make PYTHON=python3.11")'
+	@echo "Installing the development environment into $(VENV); the first time takes a few minutes."
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(PIP) pip
+	$(PIP) --group dev
+	touch $@
+
+$(VENV)/built: $(VENV)/installed CMakeLists.txt src/eic.py $(filter native/%,$(CXX_FILES))
+	$(PIP) --no-build-isolation --editable .
+	touch $@
