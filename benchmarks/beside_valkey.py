@@ -31,9 +31,8 @@ DATA_BYTES = 512 * MIB
 
 
 class Valkey:
-    name = "valkey"
-
-    def __init__(self, client: Any) -> None:
+    def __init__(self, name: str, client: Any) -> None:
+        self.name = name
         self._client = client
 
     def put(self, batch: Batch) -> None:
@@ -64,14 +63,13 @@ class Valkey:
 
 
 @contextlib.contextmanager
-def running_valkey(program: str) -> Iterator[Valkey]:
+def running_valkey(program: str, name: str, allocator: str = "") -> Iterator[Valkey]:
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--appendonly", "no"]
     command += ["--maxmemory-policy", "allkeys-lru"]
-    # Its allocator keeps freed pages, as it would if it were full.
-    keep_pages = dict.fromkeys(("MALLOC_CONF", "JE_MALLOC_CONF"), "dirty_decay_ms:-1")
-    with subprocess.Popen(command, env={**os.environ, **keep_pages}, stdout=subprocess.DEVNULL) as server:
+    environment = os.environ | dict.fromkeys(("MALLOC_CONF", "JE_MALLOC_CONF"), allocator)
+    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as server:
         try:
             pool = redis.ConnectionPool(host="127.0.0.1", port=port, socket_read_size=MIB)
             client = redis.Redis(connection_pool=pool)
@@ -80,7 +78,7 @@ def running_valkey(program: str) -> Iterator[Valkey]:
                     client.ping()
                     break
                 time.sleep(0.05)
-            yield Valkey(client)
+            yield Valkey(name, client)
         finally:
             server.terminate()
 
@@ -95,17 +93,19 @@ def main() -> None:
         parser.error("Neither valkey-server nor redis-server is on PATH. Install one, or pass --server.")
 
     with (
-        running_valkey(options.server) as valkey,
+        running_valkey(options.server, "valkey") as valkey,
+        # Most of a large set's time goes on touching new pages, which this one's allocator never gives back.
+        running_valkey(options.server, "valkey-warm", "dirty_decay_ms:-1") as warm_valkey,
         tensorway.local_node(memory=DATA_BYTES * 5 // 4) as node,
         tensorway.connect(node.address, transport="shm") as shm,
         tensorway.connect(node.address, transport="tcp") as tcp,
     ):
-        subjects: list[Subject] = [Memcpy(), Tensorway(shm), Tensorway(tcp), valkey]
+        subjects: list[Subject] = [Memcpy(), Tensorway(shm), Tensorway(tcp), valkey, warm_valkey]
         workspace = Workspace(DATA_BYTES)
         figures: list[Figure] = []
         for shape in options.batch or DEFAULT_SHAPES:
             figures += measure(subjects, shape, workspace, rounds=options.rounds)
-    print_figures(figures, baselines=("memcpy", "valkey"))
+    print_figures(figures, baselines=("memcpy", "valkey", "valkey-warm"))
 
 
 if __name__ == "__main__":

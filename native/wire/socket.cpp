@@ -6,15 +6,16 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <climits>
 
 #include "copy/crc32c.h"
 
 namespace tensorway {
 namespace {
 
-// Small enough to be in the core's cache still when its checksum is taken.
-constexpr u64 kCallBytes = 256 * kKiB;
-constexpr u64 kCallSpans = 256;
+// Small enough to be in the CPU's cache still when its checksum is taken; smaller calls cost the sender more.
+constexpr u64 kCallBytes = 1 * kMiB;
+constexpr u64 kCallSpans = IOV_MAX - 1;
 
 }  // namespace
 

@@ -161,5 +161,5 @@ def test_the_default_memory_fits_the_host_and_dev_shm(available, space):
 @pytest.mark.parametrize("memory", [64 * KIB, 32 * MIB, 1 << 30, 64 << 30, 4096 << 30])
 def test_any_size_has_a_bounded_overhead_and_room_for_4_kib_values(memory):
     shape = sizing.plan(memory, None)
-    assert shape.file_bytes < memory + 56 * MIB
+    assert shape.file_bytes < memory + 48 * MIB
     assert min(shape.arena_bytes // (4 * KIB + 128), shape.max_keys) * 4 * KIB > 0.92 * memory

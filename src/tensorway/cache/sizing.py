@@ -13,7 +13,7 @@ MAX_DEFAULT_MEMORY_BYTES = 4 * GIB
 BYTES_PER_KEY = 168
 # What the default index, the keys and the room to manoeuvre may take beyond `--memory`. In a large cache, the
 # rest of what they need comes out of it.
-OVERHEAD_BYTES = 56 * MIB
+OVERHEAD_BYTES = 48 * MIB
 
 
 class Shape(NamedTuple):
