@@ -1,7 +1,10 @@
 #include "store/memory_file.h"
 
+#include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "copy/helpers.h"
@@ -39,7 +42,27 @@ u8* map_aligned(int fd, u64 bytes) {
   return base;
 }
 
+void in_steps(u64 total, u64 helpers, const std::function<void(u64 start, u64 bytes)>& step) {
+  constexpr u64 kStep = 32 * kMiB;
+  share_tasks(round_up(total, kStep) / kStep, helpers,
+              [&](u64 number) { step(number * kStep, std::min(kStep, total - number * kStep)); });
+}
+
 }  // namespace
+
+// MADV_COLLAPSE works where the host has huge pages off for tmpfs, as most have. It needs one small page to start
+// from, and copies any others, so this comes before the file is allocated.
+void make_huge_pages(int fd, u64 file_bytes) {
+  struct statfs kind;
+  if (fstatfs(fd, &kind) < 0 || kind.f_type != TMPFS_MAGIC) return;
+  u8* base = map_aligned(fd, file_bytes);
+  in_steps(file_bytes, copy_threads(), [&](u64 start, u64 bytes) {
+    for (u64 at = start; at + kHugePageBytes <= start + bytes; at += kHugePageBytes) {
+      if (fallocate(fd, 0, at, 1) == 0) madvise(base + at, kHugePageBytes, kCollapse);
+    }
+  });
+  munmap(base, file_bytes);
+}
 
 MemoryFile::MemoryFile(int fd, Role role)
     : shape(read_shape(fd)), offsets_(shape), base_(map_aligned(fd, offsets_.end)) {
@@ -50,19 +73,13 @@ MemoryFile::MemoryFile(int fd, Role role)
 
 MemoryFile::~MemoryFile() { munmap(base_, offsets_.end); }
 
-// A copy into untouched pages is several times slower. The node makes them, as huge pages where it can. A
-// client only has to map them, and leaves what a moment does not cover to be faulted in.
+// A copy into untouched pages is several times slower. The node touches them all. A client only has to map them,
+// and leaves what a moment does not cover to be faulted in.
 void MemoryFile::prefault(Role role) {
-  constexpr u64 kStep = 32 * kMiB;
   u64 deadline = steady_ns() + 250 * kMillisecond;
-  share_tasks(round_up(offsets_.end, kStep) / kStep, role == kNode ? copy_threads() : 0, [&](u64 step) {
-    u8* start = base_ + step * kStep;
-    u64 bytes = std::min(kStep, offsets_.end - step * kStep);
-    if (role == kNode) {
-      madvise(start, bytes, kCollapse);
-      madvise(start, bytes, kPopulateWrite);
-    } else if (steady_ns() < deadline) {
-      madvise(start, bytes, kPopulateRead);
+  in_steps(offsets_.end, role == kNode ? copy_threads() : 0, [&](u64 start, u64 bytes) {
+    if (role == kNode || steady_ns() < deadline) {
+      madvise(base_ + start, bytes, role == kNode ? kPopulateWrite : kPopulateRead);
     }
   });
 }

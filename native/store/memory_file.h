@@ -9,6 +9,9 @@
 
 namespace tensorway {
 
+// Backs a new, sparse file with huge pages, as far as the kernel will.
+void make_huge_pages(int fd, u64 file_bytes);
+
 class MemoryFile {
  public:
   enum Role { kNode, kClient };

@@ -95,6 +95,8 @@ class MemoryFile:
     def _allocate(self) -> None:
         """Takes every page now, so that a full /dev/shm cannot crash a client later."""
         try:
+            os.ftruncate(self.fd, self.shape.file_bytes)
+            _native.make_huge_pages(self.fd, self.shape.file_bytes)
             os.posix_fallocate(self.fd, 0, self.shape.file_bytes)
             self._write_header(host.boot_id())
         except OSError as error:
