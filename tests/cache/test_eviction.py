@@ -7,7 +7,7 @@ import time
 import pytest
 
 import tensorway
-from support import KIB, MIB, fill, present, value
+from support import KIB, MIB, eventually, fill, present, value
 from tensorway import _native, host
 
 
@@ -164,3 +164,23 @@ def test_junk_in_the_side_table_costs_only_hit_rate(start_node, connect, junk):
     assert cache.get(old) == [value(key, 64 * KIB) for key in old]
     new = fill(cache, "new", 200, 64 * KIB)[-32:]
     assert cache.get(new) == [value(key, 64 * KIB) for key in new]
+
+
+def test_churn_loses_not_one_line_of_space(start_node, connect):
+    node, chance = start_node("--max-keys", 20_000, memory="64KiB"), random.Random(9)
+
+    def lines_that_fit():
+        with tensorway.connect(node.address, transport="tcp", timeout=20) as probe:
+            assert eventually(lambda: probe.stats()["reserved_bytes"] == 0)
+            probe.clear()
+            assert all(probe.put([f"{number}"], [b""]).ok for number in range(6000))
+            return probe.clear()
+
+    fresh = lines_that_fit()
+    with connect(node) as cache:
+        for _ in range(4000):
+            # Long keys fill the arena before the values reach their limit, so records get chained.
+            keys = [str(chance.randrange(10**6)).ljust(chance.randrange(300)) for _ in range(6)]
+            assert cache.put(keys, [bytes(chance.randrange(40)) for _ in keys]).ok
+            cache.match_prefix(keys[: chance.randrange(4)], lease=chance.choice([None, 0.05]))
+    assert 5000 < fresh == lines_that_fit() < 6000
