@@ -74,6 +74,19 @@ def test_a_bad_flag_fails_init_and_is_named(node, init_option, logged):
     assert f"{option.flag_file}, line 2: --eic_client_rpc_timeout_in_ms is '5s'" in logged()
 
 
+def test_a_log_level_may_be_unset_and_a_bad_one_is_a_code(node, new_client, init_option, logged, caplog):
+    new_client(log_level=None)
+    assert "INFO" in logged()
+    assert eic.Client().init("test", node.address, init_option(log_level=6)) == FAILED
+    assert "init failed: log_level is 6" in caplog.text
+
+
+def test_a_name_that_no_call_could_use_fails_init(node, init_option, logged):
+    assert eic.Client().init("i" * 1019, node.address, init_option()) == SUCCESS
+    assert eic.Client().init("i" * 1019, node.address, init_option("--tensorway_namespace=n")) == FAILED
+    assert "init failed: The namespace has 1025 bytes" in logged()
+
+
 def test_a_misspelt_flag_of_ours_is_ignored_with_a_warning(new_client, logged):
     new_client("--tensorway_namespce=team")
     assert "line 1: --tensorway_namespce is unknown" in logged()

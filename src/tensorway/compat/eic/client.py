@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import starmap
 
-from tensorway.cache.client import Cache
+from tensorway.cache.client import Cache, encode_namespace
 from tensorway.cache.link import Link
 from tensorway.cache.raw_memory import at_address
 from tensorway.cache.results import Results, Status
@@ -50,11 +50,13 @@ class Client:
         address = node_address(endpoint)
         self._cache_for = _not_connected
         self._disconnect()
-        self._log = Log(option.log_dir, option.log_level)
         try:
+            self._log = Log(option.log_dir, option.log_level)
             flags = read_flags(option.flag_file)
             for warning in flags.warnings:
                 self._log.write(logging.WARNING, warning)
+            # Or a name that cannot work would fail every call, after an init that succeeded.
+            encode_namespace(cache_namespace(instance, flags.namespace))
             token = read_token(flags.token_file) if flags.token_file else None
             link = Link(address, transport=flags.transport, timeout=flags.timeout_seconds, token=token)
         except TensorwayError as error:

@@ -8,10 +8,12 @@ import weakref
 from pathlib import Path
 
 from tensorway.compat.eic.options import LogLevel
+from tensorway.errors import UsageError
 
 REPEAT_SECONDS = 10.0
 
-_LEVELS = {
+_LEVELS: dict[int | None, int] = {
+    None: logging.INFO,
     LogLevel.TRACE: logging.DEBUG,
     LogLevel.DEBUG: logging.DEBUG,
     LogLevel.INFO: logging.INFO,
@@ -48,8 +50,10 @@ _files: weakref.WeakValueDictionary[Path, _File] = weakref.WeakValueDictionary()
 class Log:
     """Writes to a file at the client's level, and to Python's logging at whatever level the program set."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None = None, level: LogLevel = LogLevel.INFO) -> None:
-        self._level = _LEVELS[LogLevel(level)]
+    def __init__(self, folder: str | os.PathLike[str] | None = None, level: int | None = None) -> None:
+        if level not in _LEVELS:
+            raise UsageError(f"log_level is {level!r}. Pass a number from 0 to 5.")
+        self._level = _LEVELS[level]
         self._quiet_until: dict[object, float] = {}
         self._file: _File | None = None
         if not folder:

@@ -31,7 +31,7 @@ class MemoryType(IntEnum):
 @dataclass(slots=True, kw_only=True)
 class InitOption:
     log_dir: str | PathLike[str] | None = None
-    log_level: LogLevel = LogLevel.INFO
+    log_level: LogLevel | None = LogLevel.INFO
     transport_type: TransportType = TransportType.TRANSPORT_GDR
     flag_file: str | PathLike[str] | None = None
     multi_net_local_interface_names: str | None = None
