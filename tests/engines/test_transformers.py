@@ -5,6 +5,7 @@ import re
 import secrets
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,12 @@ ARCHITECTURES = {
     "phi3": GROUPED,
     "mixtral": GROUPED | {"num_local_experts": 4},
     "deepseek_v3": LATENT | {"intermediate_size": 48, "num_key_value_heads": 4},
+    "qwen2": GROUPED,
+    # These windows are shorter than the prompts.
+    "mistral": GROUPED | {"sliding_window": 12},
+    "gemma2": GROUPED | {"sliding_window": 12, "head_dim": 8},
+    "gemma3_text": GROUPED | {"sliding_window": 12, "head_dim": 8},
+    "gpt_oss": GROUPED | {"sliding_window": 12, "head_dim": 8, "num_local_experts": 4},
 }
 
 
@@ -152,10 +159,47 @@ def test_restored_kv_is_bit_for_bit_what_was_saved(dtype, cache):
         assert torch.equal(new.values, old.values[:, :, :32])
 
 
+@pytest.mark.parametrize("window", [None, 4096, 39, 5])
+def test_a_sliding_window_is_cached_whether_or_not_it_is_reached(window, client):
+    model = tiny("mistral", sliding_window=window)
+    prefix = PrefixCache(model, client, block_size=BLOCK)
+    assert [generate_both(prefix, model, prompt(), max_new_tokens=12) for _ in range(2)] == [0, 32]
+
+
+def test_kv_is_saved_only_while_its_window_has_dropped_nothing(client):
+    model = tiny("mistral")
+    prefix = PrefixCache(model, client, block_size=BLOCK)
+    assert prefix.save(prompt()[:, :9], model(prompt()[:, :9]).cache) == 8
+    with one_warning(r"start from DynamicCache\(\)"):
+        assert prefix.save(prompt(), model(prompt()).cache) == 0
+    assert prefix.save(prompt(), model(prompt(), cache=transformers.DynamicCache()).cache) == 24
+    assert generate_both(prefix, model, prompt()) == 32
+
+
+@pytest.mark.parametrize(("options", "reused"), [({}, 56), ({"do_sample": True}, 56), ({"num_beams": 3}, 32)])
+def test_a_second_turn_reuses_the_first_and_its_reply(options, reused, client):
+    model = tiny()
+    prefix = PrefixCache(model, client, block_size=BLOCK)
+    # 64 tokens, but the last was never given to the model.
+    turn = prefix.generate(prompt(), max_new_tokens=27, **options)
+    assert generate_both(prefix, model, torch.cat([turn, prompt(5, seed=5)], dim=1)) == reused
+
+
+def test_each_thread_sees_its_own_count_of_reused_tokens(client):
+    prefix = primed(tiny(), client)
+    with ThreadPoolExecutor(1) as other, ThreadPoolExecutor(1) as onlooker:
+        prefix.restore(prompt())
+        other.submit(prefix.restore, prompt()[:, :9]).result()
+        counts = [pool.submit(lambda: prefix.reused_tokens).result() for pool in (other, onlooker)]
+    assert [prefix.reused_tokens, *counts] == [32, 8, 8]
+
+
 def test_reused_tokens_are_not_computed(client):
     model = tiny()
-    prefix, lengths = primed(model, client), []
+    lengths = []
     model.model.embed_tokens.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
+    prefix = primed(model, client, salt="the hook only looks")
+    lengths.clear()
     prefix.generate(input_ids=prompt(), max_new_tokens=3)
     assert lengths == [5, 1, 1]
 
@@ -197,6 +241,8 @@ def test_stored_blocks_are_not_sent_again(client, sent):
         {"generation_config": transformers.GenerationConfig(num_beams=2)},
         {"pad_token_id": int(prompt()[0, 3]), "eos_token_id": [2, int(prompt()[0, 3])]},
         {"cache": None, "position_ids": None},
+        {"cache_implementation": "dynamic"},
+        {"pad_token_id": 0, "eos_token_id": 2},
     ],
     ids=" ".join,
 )
@@ -303,6 +349,8 @@ UNCOUNTED_CHANGES = {
     "through data": lambda model: key_weight(model).data[5, 7].add_(1),
     "through numpy": lambda model: key_weight(model).detach().numpy()[5, 7:8].fill(1),
     "rows moved": lambda model: key_weight(model).data.copy_(key_weight(model).data.flip(0)),
+    "columns moved": lambda model: key_weight(model).data.copy_(key_weight(model).data[:, [2, 3, 0, 1, *range(4, 32)]]),
+    "signs flipped": lambda model: key_weight(model).data[:, 1:4:2].neg_(),
 }
 CHANGES = COUNTED_CHANGES | UNCOUNTED_CHANGES
 
@@ -315,6 +363,44 @@ def test_a_change_after_construction_gets_no_stale_hit(change, scan, client):
     prefix = primed(model, client, scan_weights=scan)
     CHANGES[change](model)
     assert [generate_both(prefix, model, prompt()) for _ in range(2)] == [0, 32]
+
+
+def test_new_weights_at_an_old_address_get_no_stale_hit(client):
+    model = tiny()
+    memory = key_weight(model).detach().numpy().copy()
+    key_weight(model).data = torch.from_numpy(memory)
+    prefix = primed(model, client, scan_weights=False)
+    # As when the allocator hands a freed weight's memory to the next, in `model.half().float()`.
+    memory *= 2
+    key_weight(model).data = torch.from_numpy(memory)
+    assert generate_both(prefix, model, prompt()) == 0
+
+
+def test_kv_is_not_stored_if_the_model_changed_during_the_call(client, sent):
+    def change(ids, scores):
+        key_weight(model).detach().mul_(2)
+        return scores
+
+    model = tiny()
+    PrefixCache(model, client, block_size=BLOCK).generate(prompt(), max_new_tokens=12, logits_processor=[change])
+    assert sent == []
+
+
+def test_a_forward_hook_needs_a_salt_and_shares_nothing_with_the_bare_model(client):
+    model = tiny()
+    plain, salted = primed(model, client), primed(model, client, salt="steered")
+    model.model.layers[0].register_forward_hook(lambda module, args, output: output + 1)
+    with one_warning("forward hooks"):
+        assert generate_both(plain, model, prompt()) == 0
+    assert [generate_both(salted, model, prompt()) for _ in range(2)] == [0, 32]
+
+
+def test_the_hooks_that_transformers_leaves_behind_cost_no_hit(client):
+    model = tiny()
+    prefix = primed(model, client)
+    model(prompt(), output_hidden_states=True)
+    model.enable_input_require_grads()
+    assert generate_both(prefix, model, prompt()) == 32
 
 
 def test_a_model_made_in_inference_mode_is_followed_too(client):
@@ -393,7 +479,7 @@ UNCACHED_CALLS = {
 def test_a_call_that_keys_do_not_cover_runs_uncached_with_one_warning(call, client, sent):
     model, (cause, options) = tiny(), UNCACHED_CALLS[call]
     prefix = primed(model, client)
-    assert generate_both(prefix, model, prompt()) == 32
+    assert generate_both(prefix, model, prompt(), max_new_tokens=1) == 32
     with one_warning(cause):
         for _ in range(2):
             assert generate_both(prefix, model, **{"input_ids": prompt()} | options) == 0
@@ -429,8 +515,8 @@ def with_offloaded_weight():
 
 
 UNCACHED_MODELS = {
-    "sliding window": ("SlidingWindow", lambda: tiny("mistral", sliding_window=12, **GROUPED)),
-    "alternating window": ("SlidingWindow", lambda: tiny("gemma2", sliding_window=12, head_dim=8, **GROUPED)),
+    "unmasked window": ("mask does not apply", lambda: tiny("moshi", sliding_window=12, ffn_dim=32)),
+    "stray window": ("mask does not apply", lambda: tiny(sliding_window=12)),
     "hybrid": ("LinearAttention", lambda: tiny("lfm2", layer_types=["conv", "full_attention"], **GROUPED)),
     "recurrent": ("LinearAttention", lambda: tiny("mamba")),
     "encoder-decoder": ("encoder", t5),
@@ -439,6 +525,7 @@ UNCACHED_MODELS = {
     "shifted positions": ("another result", lambda: tiny("roberta", is_decoder=True, pad_token_id=1)),
     "offloaded": ("offloaded", with_offloaded_weight),
     "training": ("training mode", lambda: tiny("gpt2").train()),
+    "faint dropout": ("training mode", lambda: tiny(attention_dropout=1e-9).train()),
 }
 
 
@@ -452,6 +539,12 @@ def test_a_model_that_cannot_be_restored_runs_uncached_with_one_warning(kind, cl
         assert prefix.restore(prompt()) is None
         assert prefix.save(prompt(), transformers.DynamicCache()) == 0
     assert sent == []
+
+
+def test_a_new_model_without_dropout_is_cached_in_training_mode(client):
+    model = tiny().train()
+    prefix = PrefixCache(model, client, block_size=BLOCK)
+    assert [generate_both(prefix, model, prompt()) for _ in range(2)] == [0, 32]
 
 
 def test_a_model_is_cached_once_it_leaves_training_mode(client):
@@ -477,7 +570,8 @@ def test_a_lost_node_costs_a_recompute_and_hits_return_with_it(fail, recover, no
     getattr(node, fail)()
     assert [generate_both(prefix, model, prompt(seed=5)) for _ in range(2)] == [0, 0]
     getattr(node, recover)()
-    assert eventually(lambda: client.exists(["any"])[0] == tensorway.Status.MISS)
+    # A read would prove nothing: over shared memory, it needs no node.
+    assert eventually(lambda: client.put(["any"], [b""]).ok)
     assert generate_both(prefix, model, prompt()) == 32
 
 
@@ -497,7 +591,7 @@ def test_a_missing_middle_block_ends_the_prefix_and_is_stored_again(client, sent
     model = tiny()
     prefix = primed(model, client)
     assert client.delete([sent[2]]).ok
-    assert [generate_both(prefix, model, prompt()) for _ in range(2)] == [16, 32]
+    assert [generate_both(prefix, model, prompt(), max_new_tokens=1) for _ in range(2)] == [16, 32]
     assert sent[4:] == [sent[2]]
 
 

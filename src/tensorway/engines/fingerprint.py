@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import weakref
 from collections.abc import Callable, Iterator
 
 import torch
@@ -11,7 +12,8 @@ from tensorway.errors import TensorwayError
 from tensorway.units import MIB
 
 _CHUNK_BYTES = 64 * MIB
-_CHECKSUM_PARTS = 64
+# A prime, which divides no usual row length: a row or a column that moves lands in other lanes.
+_CHECKSUM_LANES = 127
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
@@ -54,14 +56,14 @@ class Fingerprint:
         version = None if tensor.is_inference() else tensor._version
         # Torch counts no write that goes through `.data` or NumPy, or into an inference tensor.
         checksum = _checksum(tensor) if self._scan else None
-        place = (id(tensor), tensor.device, tensor.data_ptr(), tensor.stride())
+        # A freed tensor's id and address may go to its successor, but a dead reference equals no other.
+        place = (id(tensor), weakref.ref(tensor.untyped_storage()), tensor.data_ptr(), tensor.stride())
         return (*place, tensor.dtype, tensor.shape, version, checksum)
 
 
 def plain_attributes(module: torch.nn.Module) -> dict[str, object]:
     """Returns a module's public numbers, strings and switches, such as an adapter's scale."""
     found = {name: value for name, value in vars(module).items() if name[0] != "_" and _is_plain(value)}
-    found.pop("training", None)
     # PEFT keeps these two in private attributes.
     for name in ("active_adapters", "disable_adapters"):
         if isinstance(getattr(type(module), name, None), property):
@@ -100,12 +102,14 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _checksum(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Wrapping sums, which run at the speed of memory on any device. Several, so that moved rows show."""
+    """Wrapping sums of interleaved words, which take one pass over the memory on any device."""
     data = _bytes(tensor)
     if not len(data):
         return ()
     words = data.view(_WORDS[math.gcd(len(data), data.storage_offset(), data.data_ptr(), 8)])
-    return tuple(words.view(math.gcd(len(words), _CHECKSUM_PARTS), -1).sum(1, dtype=words.dtype).tolist())
+    whole = len(words) - len(words) % _CHECKSUM_LANES
+    sums = words[:whole].view(-1, _CHECKSUM_LANES).sum(0, dtype=words.dtype)
+    return tuple(torch.cat([sums, words[whole:]]).tolist())
 
 
 def _digest(tensor: torch.Tensor) -> str:

@@ -2,8 +2,10 @@
 
 import inspect
 import json
+import threading
 import warnings
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tensorway.cache.client import Cache
@@ -15,34 +17,45 @@ try:
 except ModuleNotFoundError as error:
     raise MissingExtraError("tensorway.engines.transformers", "transformers") from error
 
-from tensorway.engines._transformers_kv import (
+from tensorway.engines.blocks import load_blocks, store_blocks
+from tensorway.engines.fingerprint import Fingerprint, UnreadableWeightsError, plain_attributes
+from tensorway.engines.keys import KeyScheme
+from tensorway.engines.transformers_kv import (
     Plane,
     UncacheableError,
     check_architecture,
+    empty_kv,
+    is_training,
     pack,
     probe,
     stable_length,
     unpack,
 )
-from tensorway.engines.blocks import load_blocks, store_blocks
-from tensorway.engines.fingerprint import Fingerprint, UnreadableWeightsError, plain_attributes
-from tensorway.engines.keys import KeyScheme
 
 __all__ = ["PrefixCache", "UncachedWarning"]
 
 _GENERATE = inspect.signature(GenerationMixin.generate)
 _DECODING_METHODS = ("greedy_search", "sample", "beam_search", "beam_sample")
-_UNCACHED_OPTIONS = ("cache_implementation", "output_attentions", "output_hidden_states", "token_healing")
+_UNCACHED_OPTIONS = ("output_attentions", "output_hidden_states", "token_healing")
 # Loading and saving write these, and no forward pass reads them.
 _CONFIG_LABELS = ("_name_or_path", "architectures", "dtype")
+# Transformers leaves these hooks behind, and they change no value.
+_IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
 
 
 class UncachedWarning(UserWarning):
     """A model or a call runs without the cache, because reusing KV could change its result."""
 
 
-class _Chain(NamedTuple):
-    keys: list[str]
+class _Call(NamedTuple):
+    tokens: list[int]
+    sequences: int
+    kwargs: dict[str, Any]
+    """The caller's keywords, made ready for a `cache` of ours."""
+
+
+class _Identity(NamedTuple):
+    scheme: KeyScheme
     planes: list[Plane]
 
 
@@ -56,12 +69,9 @@ class PrefixCache:
         model: A decoder-only text model.
         cache: What `tensorway.connect` returned.
         block_size: Tokens in one stored block. Only whole blocks are reused.
-        salt: Only equal salts share blocks.
-        scan_weights: Read the weights once in each call, to notice the writes that torch does not count:
+        salt: Only equal salts share blocks. A model with forward hooks needs one, which stands for what they do.
+        scan_weights: Read the weights in each call, to notice the writes that torch does not count:
             those through `.data` or NumPy, or to inference tensors. Turn it off if there are none.
-
-    Attributes:
-        reused_tokens: How many prompt tokens the latest `generate` or `restore` took from the cache.
     """
 
     def __init__(
@@ -84,34 +94,51 @@ class PrefixCache:
             raise TypeError(f"salt is a {type(salt).__name__}. Pass a str.")
         if type(block_size) is not int or block_size < 1:
             raise UsageError(f"block_size is {block_size!r}. Pass a whole number of tokens, 1 or more.")
-        self.reused_tokens = 0
+        self._reused = 0
+        self._thread = threading.local()
         self._model: Any = model
         self._cache = cache
         self._block_size = block_size
         self._salt = salt
         self._fingerprint = Fingerprint(model, settings=_settings, scan=scan_weights)
-        self._probed: tuple[str, list[Plane] | str] | None = None
+        self._verdict = lru_cache(lambda digest: _verdict(model))
         self._warned: set[str] = set()
         try:
-            self._identify()
+            # A model in training mode may yet be switched, so its probe waits for the first call.
+            self._digest() if is_training(model) else self._identify()
         except UncacheableError as cause:
             self._warn(cause)
 
+    @property
+    def reused_tokens(self) -> int:
+        """The prompt tokens that this thread's latest `generate` or `restore` took from the cache.
+
+        A thread that has called neither, such as one that reads a streamer, sees the latest of any thread.
+        """
+        return getattr(self._thread, "reused", self._reused)
+
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Takes and returns what `model.generate` does. Restores the prompt's KV before, saves it after."""
-        self.reused_tokens = 0
+        self._thread.reused = self._reused = 0
         try:
-            tokens, copies = _read_call(self._model, args, kwargs)
-            chain = self._chain(tokens)
+            call = _read_call(self._model, args, kwargs)
+            _check_length(self._model, len(call.tokens))
+            identity = self._identify()
         except UncacheableError as cause:
             self._warn(cause)
         else:
-            kv = self._load(chain, len(tokens))
-            if copies > 1:
-                kv.batch_repeat_interleave(copies)
-            given = {name: value for name, value in kwargs.items() if name != "past_key_values"}
-            output = self._model.generate(*args, **given | {"cache": kv})
-            self._store(chain, unpack(kv))
+            kv = self._load(identity, call.tokens)
+            if kv is None:
+                kv = empty_kv(self._model)
+            if call.sequences > 1:
+                kv.batch_repeat_interleave(call.sequences)
+            output = self._model.generate(*args, **call.kwargs | {"cache": kv})
+            try:
+                # Had the model changed meanwhile, its KV would go to every process under the old keys.
+                if self._digest() == identity.scheme.model:
+                    self._store(identity, _computed_tokens(self._model, call, output, kv), unpack(kv))
+            except UncacheableError as cause:
+                self._warn(cause)
             return output
         return self._model.generate(*args, **kwargs)
 
@@ -120,14 +147,14 @@ class PrefixCache:
 
         It covers `reused_tokens` tokens, and always leaves at least one for the model to compute.
         """
-        self.reused_tokens = 0
+        self._thread.reused = self._reused = 0
         tokens = _read_prompt(input_ids)
         try:
-            kv = self._load(self._chain(tokens), len(tokens))
+            _check_length(self._model, len(tokens))
+            return self._load(self._identify(), tokens)
         except UncacheableError as cause:
             self._warn(cause)
             return None
-        return kv if self.reused_tokens else None
 
     def save(self, input_ids: torch.Tensor | Sequence[int], kv: DynamicCache) -> int:
         """Stores the prompt's blocks that the cache lacks, and returns how many tokens they hold.
@@ -137,8 +164,7 @@ class PrefixCache:
         """
         tokens = _read_prompt(input_ids)
         try:
-            # `kv` may have come from one longer pass, whose length chose the rotary frequencies.
-            chain = self._chain(tokens, length=kv.get_seq_length() if type(kv) is DynamicCache else 0)
+            identity = self._identify()
             if type(kv) is not DynamicCache:
                 raise UncacheableError(f"the KV is a {type(kv).__name__}, and only a DynamicCache is saved")
             if kv.get_seq_length() < len(tokens):
@@ -146,67 +172,55 @@ class PrefixCache:
                     f"kv holds {kv.get_seq_length()} tokens, but input_ids has {len(tokens)}. "
                     "Pass only the tokens that the model has been given."
                 )
-            if not chain.keys:
+            # `kv` may have come from one longer pass, whose length chose the rotary frequencies.
+            _check_length(self._model, kv.get_seq_length())
+            if len(tokens) < self._block_size:
                 return 0
             tensors = unpack(kv)
         except UncacheableError as cause:
             self._warn(cause)
             return 0
-        if len(next(iter(kv))[0]) != 1 or [Plane.of(tensor) for tensor in tensors] != chain.planes:
+        if len(next(iter(kv))[0]) != 1 or [Plane.of(tensor) for tensor in tensors] != identity.planes:
             raise UsageError(
                 "kv does not have the shape, dtype and device that this model gives one prompt. "
                 "Save the KV of a batch of one, under the autocast setting that computed it."
             )
-        return self._store(chain, tensors)
+        return self._store(identity, tokens, tensors)
 
-    def _load(self, chain: _Chain, length: int) -> DynamicCache:
+    def _load(self, identity: _Identity, tokens: list[int]) -> DynamicCache | None:
         size = self._block_size
         # The logits of the next token come from the last one, and are not stored.
-        found = self._cache.match_prefix(chain.keys[: (length - 1) // size])
-        if found:
-            tensors = [plane.empty(found * size) for plane in chain.planes]
-            by_plane = [tensor.view(found, -1).unbind() for tensor in tensors]
-            blocks = [list(pieces) for pieces in zip(*by_plane, strict=True)]
-            self.reused_tokens = reused = load_blocks(self._cache, chain.keys[:found], blocks) * size
-            if reused:
-                return pack(self._model, [tensor[:reused] for tensor in tensors])
-        return DynamicCache(config=self._model.config)
+        keys = identity.scheme.keys(tokens[:-1])
+        found = self._cache.match_prefix(keys)
+        if not found:
+            return None
+        tensors = [plane.empty(found * size) for plane in identity.planes]
+        by_plane = [tensor.view(found, -1).unbind() for tensor in tensors]
+        blocks = [list(pieces) for pieces in zip(*by_plane, strict=True)]
+        self._thread.reused = self._reused = reused = load_blocks(self._cache, keys[:found], blocks) * size
+        return pack(self._model, [tensor[:reused] for tensor in tensors]) if reused else None
 
-    def _store(self, chain: _Chain, tensors: list[torch.Tensor]) -> int:
+    def _store(self, identity: _Identity, tokens: list[int], tensors: list[torch.Tensor]) -> int:
         size = self._block_size
         return size * store_blocks(
             self._cache,
-            chain.keys,
+            identity.scheme.keys(tokens),
             lambda index: [tensor.narrow(0, index * size, size) for tensor in tensors],
         )
 
-    def _chain(self, tokens: list[int], *, length: int = 0) -> _Chain:
-        if max(len(tokens), length) >= (limit := stable_length(self._model)):
-            raise UncacheableError(f"from {limit} tokens on, its rotary scaling depends on the prompt's length")
-        model, planes = self._identify()
-        if planes is None:
-            raise UncacheableError("it is in training mode, where dropout changes KV; call model.eval()")
+    def _identify(self) -> _Identity:
+        digest = self._digest()
+        planes = self._verdict(digest)
+        if isinstance(planes, str):
+            raise UncacheableError(planes)
         layout = "layer, keys|values, token, head, width: " + ", ".join(map(str, planes))
-        scheme = KeyScheme(model=model, layout=layout, block_size=self._block_size, salt=self._salt)
-        return _Chain(scheme.keys(tokens), planes)
+        return _Identity(KeyScheme(model=digest, layout=layout, block_size=self._block_size, salt=self._salt), planes)
 
-    def _identify(self) -> tuple[str, list[Plane] | None]:
-        """Returns the model's identity as it is now, and its KV's layout unless it is in training mode."""
+    def _digest(self) -> str:
+        """Names what the model computes, as it is now."""
         check_architecture(self._model)
-        identity = self._identity()
-        if any(module.training for module in self._model.modules()):
-            return identity, None
-        if self._probed is None or self._probed[0] != identity:
-            try:
-                self._probed = (identity, probe(self._model))
-            except UncacheableError as cause:
-                self._probed = (identity, str(cause))
-        verdict = self._probed[1]
-        if isinstance(verdict, str):
-            raise UncacheableError(verdict)
-        return identity, verdict
-
-    def _identity(self) -> str:
+        if not self._salt and any(map(_hooks, self._model.modules())):
+            raise UncacheableError("it has forward hooks, which may change KV; pass a salt that names what they do")
         device = self._model.device.type
         try:
             weights = self._fingerprint.current()
@@ -222,13 +236,43 @@ class PrefixCache:
             warnings.warn(message, UncachedWarning, stacklevel=3)
 
 
+def _verdict(model: PreTrainedModel) -> list[Plane] | str:
+    """Returns the KV's layout, or why there is none: `lru_cache` keeps no exception."""
+    try:
+        return probe(model)
+    except UncacheableError as cause:
+        return str(cause)
+
+
+def _check_length(model: PreTrainedModel, tokens: int) -> None:
+    if tokens >= (limit := stable_length(model)):
+        raise UncacheableError(f"from {limit} tokens on, its rotary scaling depends on the prompt's length")
+
+
+def _computed_tokens(model: PreTrainedModel, call: _Call, output: Any, kv: DynamicCache) -> list[int]:
+    """Returns the prompt and, where `kv` surely holds it, the reply, with which a chat's next turn begins."""
+    # Beam search reorders the KV, and of several replies none is sure to be continued.
+    if call.sequences > 1:
+        return call.tokens
+    tokens: list[int] = getattr(output, "sequences", output)[0].tolist()
+    if tokens[: len(call.tokens)] != call.tokens or len(tokens) >= stable_length(model):
+        return call.tokens
+    return tokens[: kv.get_seq_length()]
+
+
+def _hooks(module: torch.nn.Module) -> list[str]:
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    names = (getattr(hook, "__name__", type(hook).__name__) for hook in hooks)
+    return [name for name in names if name not in _IDLE_HOOKS]
+
+
 def _settings(module: torch.nn.Module) -> object:
     if not isinstance(module, PreTrainedModel):
-        return plain_attributes(module)
+        return plain_attributes(module), _hooks(module)
     config = module.config
     fields = {name: value for name, value in config.to_dict().items() if name not in _CONFIG_LABELS}
     # The round trip makes every key a string, as a saved configuration has them.
-    return json.loads(json.dumps(fields, default=repr)), config._attn_implementation
+    return json.loads(json.dumps(fields, default=repr)), config._attn_implementation, _hooks(module)
 
 
 def _holds_ids(tensor: torch.Tensor) -> bool:
@@ -247,8 +291,7 @@ def _read_prompt(input_ids: torch.Tensor | Sequence[int]) -> list[int]:
     return ids.flatten().tolist()
 
 
-def _read_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[int], int]:
-    """Returns the prompt of a `generate` call, and how many sequences will grow from it."""
+def _read_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
     named = _GENERATE.bind(model, *args, **kwargs).arguments
     if named.get("custom_generate") is not None:
         raise UncacheableError("the call sets custom_generate")
@@ -258,6 +301,12 @@ def _read_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
     for option in _UNCACHED_OPTIONS:
         if getattr(config, option):
             raise UncacheableError(f"the call sets {option}")
+    ours = {name: value for name, value in kwargs.items() if name != "past_key_values"}
+    if config.cache_implementation == "dynamic":
+        # That is the kind which we pass, but `generate` refuses to be given both.
+        ours["cache_implementation"] = None
+    elif config.cache_implementation:
+        raise UncacheableError("the call sets cache_implementation")
     if not config.use_cache:
         raise UncacheableError("use_cache is off; pass use_cache=True")
     method = config.get_generation_mode(named.get("assistant_model")).value
@@ -272,7 +321,7 @@ def _read_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
         raise UncacheableError("the input is not the token ids of one prompt; pass one prompt in each call")
     if _is_masked(ids, mask, config):
         raise UncacheableError("the prompt is padded or masked; pass it without padding")
-    return ids[0].tolist(), max(config.num_beams or 1, config.num_return_sequences or 1)
+    return _Call(ids[0].tolist(), max(config.num_beams or 1, config.num_return_sequences or 1), ours)
 
 
 def _is_masked(ids: torch.Tensor, mask: torch.Tensor | None, config: GenerationConfig) -> bool:

@@ -1,17 +1,21 @@
 """A Transformers `DynamicCache` as plain tensors, and the proof that a model can resume from them."""
 
+import contextlib
 import inspect
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from transformers import DynamicCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from tensorway.errors import TensorwayError
 
 _PROBE_TOKENS = 8
+_ATTENTION_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+_WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
 
 
 class UncacheableError(TensorwayError):
@@ -37,6 +41,13 @@ class Plane(NamedTuple):
         return f"{self.heads}x{self.width} {self.dtype}"
 
 
+def empty_kv(model: PreTrainedModel) -> DynamicCache:
+    """Every layer keeps every token, for a block to be whole. The attention mask still applies a sliding window."""
+    kv = DynamicCache(config=model.config)
+    kv.layers = [DynamicLayer() for _ in kv.layers]  # type: ignore[no-untyped-call]
+    return kv
+
+
 def unpack(kv: DynamicCache) -> list[torch.Tensor]:
     """Returns views of the first sequence's keys and values, each [tokens, heads, width].
 
@@ -44,18 +55,20 @@ def unpack(kv: DynamicCache) -> list[torch.Tensor]:
     """
     tensors = []
     for layer in kv.layers:
-        if type(layer) is not DynamicLayer:
-            raise UncacheableError(f"the KV has a {type(layer).__name__}, and only full attention is cached")
+        if type(layer) not in _ATTENTION_LAYERS:
+            raise UncacheableError(f"the KV has a {type(layer).__name__}, and only plain attention is cached")
+        assert isinstance(layer, DynamicLayer)
         for tensor in (layer.keys, layer.values):
             if tensor is None or tensor.ndim != 4 or tensor.shape[2] != kv.get_seq_length():
-                raise UncacheableError("the KV lacks keys and values for some layers or tokens")
+                remedy = "; start from DynamicCache(), which has no sliding window" if layer.is_sliding else ""
+                raise UncacheableError(f"the KV lacks keys and values for some layers or tokens{remedy}")
             tensors.append(tensor.detach()[0].transpose(0, 1))
     return tensors
 
 
 def pack(model: PreTrainedModel, tensors: Sequence[torch.Tensor]) -> DynamicCache:
     """The inverse of `unpack`. It avoids `update`, whose copy the next forward pass would only repeat."""
-    kv = DynamicCache(config=model.config)
+    kv = empty_kv(model)
     views = [tensor.transpose(0, 1)[None] for tensor in tensors]
     for layer, keys, values in zip(kv.layers, views[::2], views[1::2], strict=True):
         assert isinstance(layer, DynamicLayer)
@@ -73,8 +86,16 @@ def check_architecture(model: PreTrainedModel) -> None:
     if not {"cache", "attention_mask"} <= inspect.signature(model.forward).parameters.keys():
         raise UncacheableError("its forward pass takes no cache or no attention mask")
     for layer in DynamicCache(config=config).layers:
-        if type(layer) is not DynamicLayer:
-            raise UncacheableError(f"its KV has a {type(layer).__name__}, and only full attention is cached")
+        if type(layer) not in _ATTENTION_LAYERS:
+            raise UncacheableError(f"its KV has a {type(layer).__name__}, and only plain attention is cached")
+        if isinstance(layer, DynamicSlidingWindowLayer) and not _masks_its_window(type(model)):
+            raise UncacheableError("it has a sliding window that its attention mask does not apply")
+
+
+def _masks_its_window(kind: type) -> bool:
+    """Some models only drop old KV, which `empty_kv` never does. No probe can afford a whole window's length."""
+    sources = (sys.modules.get(base.__module__) for base in kind.__mro__)
+    return any(hasattr(source, name) for source in sources for name in _WINDOW_MASKS)
 
 
 def stable_length(model: PreTrainedModel) -> float:
@@ -94,13 +115,35 @@ def stable_length(model: PreTrainedModel) -> float:
     return min(limits)
 
 
-@torch.no_grad()
+def is_training(model: PreTrainedModel) -> bool:
+    return any(module.training for module in model.modules())
+
+
 def probe(model: PreTrainedModel) -> list[Plane]:
     """Returns the layout of the model's KV, once a short prompt has resumed from a copy of it.
 
-    No configuration field tells reliably of attention that looks ahead, or of state outside the cache.
+    No configuration field tells reliably of attention that looks ahead, of dropout, or of state outside the cache.
     """
+    if not is_training(model):
+        return _resume(model)
+    # A new model or adapter is in training mode, and often has no dropout.
+    kind = model.device.type
+    devices = [] if kind == "cpu" else list({weight.device for weight in model.parameters() if not weight.is_cpu})
 
+    def random_state() -> list[torch.Tensor]:
+        return [torch.get_rng_state(), *(getattr(torch, kind).get_rng_state(device) for device in devices)]
+
+    with torch.random.fork_rng(devices, device_type=kind):
+        before = random_state()
+        with contextlib.suppress(UncacheableError):
+            planes = _resume(model)
+            if all(map(torch.equal, before, random_state())):
+                return planes
+    raise UncacheableError("it is in training mode, where it does not repeat its KV; call model.eval()")
+
+
+@torch.no_grad()
+def _resume(model: PreTrainedModel) -> list[Plane]:
     def forward(tokens: torch.Tensor, kv: DynamicCache, **inputs: torch.Tensor) -> list[torch.Tensor]:
         inputs["attention_mask"] = tokens.new_ones(1, kv.get_seq_length() + tokens.shape[1])
         output = model(input_ids=tokens, cache=kv, use_cache=True, return_dict=True, **inputs)
@@ -113,8 +156,8 @@ def probe(model: PreTrainedModel) -> list[Plane]:
         # `generate` passes positions and a caller's own loop may not. They share blocks, so they must agree.
         takes_positions = "position_ids" in inspect.signature(model.forward).parameters
         as_generate = {"position_ids": positions} if takes_positions else {}
-        _, *head = forward(tokens[:, :half], DynamicCache(config=model.config))
-        whole = forward(tokens, DynamicCache(config=model.config), **as_generate)
+        _, *head = forward(tokens[:, :half], empty_kv(model))
+        whole = forward(tokens, empty_kv(model), **as_generate)
         resumed = forward(tokens[:, half:], pack(model, [tensor.contiguous() for tensor in head]))
     except UncacheableError:
         raise
