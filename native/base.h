@@ -43,6 +43,7 @@ enum class Status : u8 {
 struct NameHeader {
   u16 namespace_bytes;
   u16 key_bytes;
+  u64 name_bytes() const { return sizeof(NameHeader) + namespace_bytes + key_bytes; }
 };
 
 // One key of a call, on its way through the client and the node.

@@ -14,7 +14,9 @@ class Batch {
 
   std::vector<Item> items;
   Stamps stamps;
-  u64 floor = 0;  // see PutTerms
+  // Of a put so far: how many keys it has stored, and whether it has waited for room in vain, which it does once.
+  u64 stored = 0;
+  bool waited_in_vain = false;
   // The caller gave no buffers: allocate() makes them once the sizes are known.
   bool allocates = false;
   // For a put, the position whose value stands for each key, if two are the same; filled on first need.

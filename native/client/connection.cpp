@@ -13,7 +13,7 @@ constexpr u64 kMaxWindowBytes = 32 * kMiB;
 constexpr u64 kMaxIdleReservationBytes = 8 * kMiB;
 
 Frame make_request(FrameHeader header, std::span<const Item> items, const Batch& batch) {
-  header.stamps = batch.stamps, header.floor = batch.floor;
+  header.stamps = batch.stamps;
   Frame request{header};
   request.set_questions(items);
   return request;
@@ -47,11 +47,18 @@ void Connection::put(Batch& batch, u32 begin, u32 end, u64 ttl_ns) {
   for (u64 i = windows.size(); i--;) {
     auto& window = windows[i];
     // A batch that cannot all stay has no claim on the space of leased values.
-    if (total > max_value_bytes_) batch.floor = 0;
-    FrameHeader header{.duration_ns = ttl_ns, .patience_ns = timeout_ns_ / 2};
+    FrameHeader header{.own_keys = total > max_value_bytes_ ? 0 : batch.stored,
+                       .duration_ns = ttl_ns,
+                       .patience_ns = batch.waited_in_vain ? 0 : timeout_ns_ / 2};
     u64 next_bytes = records_bytes(windows[i > 0 ? i - 1 : windows.size() - 1]);
     if (i == 0 && next_bytes > kMaxIdleReservationBytes) next_bytes = 0;
-    file_ ? put_shared(batch, window, header, next_bytes) : put_streamed(batch, window, header);
+    if (file_) {
+      put_shared(batch, window, header, next_bytes);
+    } else {
+      put_streamed(batch, window, header);
+    }
+    batch.stored += std::ranges::count(window, Status::kOk, &Item::status);
+    batch.waited_in_vain |= window[0].status == Status::kNoSpace;
     record(batch, window);
   }
   for (u32 i = begin; i < end && !batch.winners.empty(); ++i) {
@@ -157,7 +164,7 @@ FrameHeader Connection::receive_reply(Op op, std::span<Item> items, Batch& batch
   reply.receive(socket_);
   if (reply.header.op != op) fail(EPROTO, "the node answered another request");
   reply.read_answers(items);
-  batch.stamps.top = reply.header.stamps.top, batch.floor = reply.header.floor;
+  batch.stamps.top = reply.header.stamps.top;
   return reply.header;
 }
 

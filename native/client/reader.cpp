@@ -1,5 +1,7 @@
 #include "client/reader.h"
 
+#include <utility>
+
 #include "copy/copy.h"
 
 namespace tensorway {
@@ -21,7 +23,8 @@ void Reader::record(Batch& batch, std::span<const Item> round) {
 }
 
 void Reader::get(Batch& batch, u32 begin, u32 end) {
-  u64 stuck_since = 0;
+  // When keys are rewritten so fast that no round settles any for the whole timeout, they stay kUnavailable.
+  u64 progress_at = 0;
   for (bool hold = false;;) {
     u32 next = begin, first_left = end;
     auto round = next_round(batch, next, end, Status::kUnavailable);
@@ -29,7 +32,7 @@ void Reader::get(Batch& batch, u32 begin, u32 end) {
     auto sums = name_sums(round);
     read(batch, round, sums, hold);
 
-    bool progress = hold = false;
+    bool progress = false, retried = std::exchange(hold, false);
     for (u64 i = 0; i < round.size(); ++i) {
       Item& item = round[i];
       if (item.status == Status::kOk && sums[i] != item.checksum) item.status = Status::kDamaged;
@@ -42,8 +45,8 @@ void Reader::get(Batch& batch, u32 begin, u32 end) {
       }
     }
     begin = std::min(first_left, next);
-    stuck_since = progress ? 0 : stuck_since ? stuck_since : steady_ns();
-    if (!progress && steady_ns() - stuck_since > timeout_ns_) ++begin, stuck_since = 0;
+    if (progress || !retried) progress_at = steady_ns();
+    if (!progress && steady_ns() - progress_at > timeout_ns_) return;
   }
 }
 
@@ -65,7 +68,8 @@ void Reader::match_prefix(Batch& batch, u64 lease_ns) {
 }
 
 void LocalReader::look_up(Op op, std::span<Item> round, Batch& batch, u64 lease_ns) {
-  op == Op::kMatch ? find_prefix(*file, round, batch.stamps, lease_ns, kShm) : find_existing(*file, round);
+  if (op == Op::kMatch) find_prefix(*file, round, batch.stamps, lease_ns, kShm);
+  if (op == Op::kExists) find_existing(*file, round);
   check_alive();
 }
 

@@ -1,4 +1,4 @@
-// CRC32C, alone or fused with a copy so that the bytes are loaded once.
+// CRC32C, alone or fused with a copy so that the bytes come from memory once.
 #pragma once
 
 #include <span>

@@ -69,7 +69,8 @@ void share_tasks(u64 count, u64 helpers, const std::function<void(u64)>& task) {
   // A helper's last task ends sooner than this thread could sleep and wake.
   u64 spin_until = steady_ns() + 30'000;
   while (u32 working = pool->working.load()) {
-    steady_ns() < spin_until ? spin_pause() : pool->working.wait(working);
+    if (steady_ns() >= spin_until) pool->working.wait(working);
+    spin_pause();
   }
 }
 

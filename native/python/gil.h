@@ -9,30 +9,29 @@ namespace tensorway {
 class WithoutGil {
  public:
   WithoutGil() : state_(released_ = PyEval_SaveThread()) {}
-  ~WithoutGil() {
-    // Before 3.14, Python ends a daemon thread that asks for the GIL during shutdown by unwinding it, which
-    // would abort the process here. So it waits for the exit instead, as later versions make it do.
+  ~WithoutGil() { reacquire(state_); }
+
+  // Runs `call` with the GIL, from inside a WithoutGil scope.
+  template <class Call>
+  static void interlude(Call call) {
+    reacquire(released_);
+    struct Release {
+      ~Release() { released_ = PyEval_SaveThread(); }
+    } at_end;
+    call();
+  }
+
+ private:
+  // Before 3.14, Python ends a daemon thread that asks for the GIL during shutdown by unwinding it, which would
+  // abort the process here. So it waits for the exit instead, as later versions make it do.
+  static void reacquire(PyThreadState* state) {
     try {
-      PyEval_RestoreThread(state_);
+      PyEval_RestoreThread(state);
     } catch (...) {
       for (;;) pause();
     }
   }
 
-  // Runs `call` with the GIL, from inside a WithoutGil scope.
-  template <class Call>
-  static void interlude(Call call) {
-    {
-      WithoutGil ending(released_);
-    }
-    struct Resume {
-      ~Resume() { released_ = PyEval_SaveThread(); }
-    } resume;
-    call();
-  }
-
- private:
-  explicit WithoutGil(PyThreadState* state) : state_(state) {}
   static inline thread_local PyThreadState* released_;
   PyThreadState* const state_;
 };

@@ -27,7 +27,10 @@ nb::tuple snapshot(nb::handle sequence) {
 // Pointers to Python objects mean nothing to another process.
 bool holds_objects(PyObject* piece) {
   Py_buffer view;
-  if (PyObject_GetBuffer(piece, &view, PyBUF_RECORDS_RO) < 0) return PyErr_Clear(), false;
+  if (PyObject_GetBuffer(piece, &view, PyBUF_RECORDS_RO) < 0) {
+    PyErr_Clear();  // NumPy has no format for some dtypes, plain ones such as dates among them
+    return nb::getattr(nb::getattr(piece, "dtype", nb::none()), "hasobject", nb::none()).is(Py_True);
+  }
   bool found = false, in_field_name = false;
   for (const char* code = view.format; code && *code; ++code) {
     in_field_name ^= *code == ':';
@@ -59,9 +62,9 @@ PyBatch::PyBatch(nb::bytes space, nb::handle keys, nb::handle values, bool writa
   for (nb::handle key : key_list) add_key(space, key);
   const char* name = names_.data();
   for (Item& item : items) {
-    item.name = {name, item.size};
-    item.hash = crc32c(name, item.size);
-    name += std::exchange(item.size, 0);
+    item.name = {name, load<NameHeader>(name).name_bytes()};
+    item.hash = crc32c(name, item.name.size());
+    name += item.name.size();
   }
   if (values.is_none()) return;
 
@@ -87,7 +90,6 @@ PyBatch::PyBatch(nb::bytes space, nb::handle keys, nb::handle values, bool writa
   owners_.push_back(value_list);
 }
 
-// Until every name is in place, an item's size is that of its name.
 void PyBatch::add_key(nb::bytes space, nb::handle key) {
   const char* data;
   Py_ssize_t size;
@@ -109,7 +111,7 @@ void PyBatch::add_key(nb::bytes space, nb::handle key) {
   }
   NameHeader header{u16(space.size()), u16(size)};
   names_.append((char*)&header, sizeof header).append(space.c_str(), header.namespace_bytes).append(data, size);
-  items.push_back({.position = u32(items.size()), .size = sizeof header + header.namespace_bytes + size});
+  items.push_back({.position = u32(items.size())});
 }
 
 void PyBatch::add_piece(nb::handle piece, bool writable, nb::handle adapt) {
@@ -142,7 +144,11 @@ bool PyBatch::add_tensor(nb::handle piece) {
       tensor.dtype.code == u8(nb::dlpack::dtype_code::Complex)) {
     return false;
   }
-  pieces_.push_back({static_cast<u8*>(tensor.data) + tensor.byte_offset, count * (bits / 8)});
+  // A view whose storage was freed, as FSDP frees parameters, has its offset for an address. Asking costs more
+  // than all the above, and mapped memory lies far higher.
+  u8* data = static_cast<u8*>(tensor.data) + tensor.byte_offset;
+  if (u64(data) >> 38 == 0 && nb::cast<u64>(piece.attr("untyped_storage")().attr("data_ptr")()) == 0) return false;
+  pieces_.push_back({data, count * (bits / 8)});
   return true;
 }
 

@@ -1,5 +1,5 @@
-// Which value goes next. Readers only write hints, and the order catches up when a value is about to go, so
-// it is exact LRU at no cost to a read.
+// Which value goes next. Readers only write hints, and the order catches up when a value is about to go, so LRU
+// costs a read nothing but a store.
 #pragma once
 
 #include "store/index.h"
@@ -15,14 +15,12 @@ class EvictionOrder {
   explicit EvictionOrder(const MemoryFile& file) : file_(file) {}
 
   void add(u32 slot, u64 stamp, u64 expires_ns) {
-    by_use_.set(slot, stamp);
+    unleased_.set(slot, stamp);
     if (expires_ns) by_expiry_.set(slot, expires_ns);
   }
 
   void remove(u32 slot) {
-    by_use_.erase(slot);
-    by_lease_.erase(slot);
-    by_expiry_.erase(slot);
+    for (SlotHeap* heap : {&unleased_, &leased_, &by_lease_end_, &by_expiry_}) heap->erase(slot);
   }
 
   std::optional<u32> expired(u64 now) const {
@@ -30,40 +28,47 @@ class EvictionOrder {
     return by_expiry_.top().slot;
   }
 
-  // The least recently used slot without a lease. Leased ones go before any that is stamped above `floor`,
-  // which is the put that needs the room.
-  std::optional<u32> victim(u64 now, u64 floor) {
-    while (!by_lease_.empty() && by_lease_.top().key <= now) {
-      u32 slot = by_lease_.top().slot;
-      by_lease_.erase(slot);
-      by_use_.set(slot, 0);
+  // The least recently used slot without a lease, unless no more than `spared` of those are left.
+  std::optional<u32> oldest_unleased(u64 now, u64 spared) {
+    while (!by_lease_end_.empty() && by_lease_end_.top().key <= now) {
+      u32 slot = by_lease_end_.top().slot;
+      by_lease_end_.erase(slot);
+      leased_.erase(slot);
+      unleased_.set(slot, 0);
     }
-    constexpr u64 kNone = ~u64{0};
-    SlotHeap::Node oldest_seen{kNone};
-    for (u64 steps = 1; !by_use_.empty(); ++steps) {
-      // After millions of reads, catching up would hold every writer up for seconds. A sample does meanwhile.
-      if (steps % 64 == 0 && oldest_seen.key != kNone && wall_ns() - now > kMaxChore) return oldest_seen.slot;
-      auto [known, slot] = by_use_.top();
-      u64 stamp = file_.hint(slot).stamp, leased_until = file_.hint(slot).leased_until;
-      // A hint from the future is damage, and would keep its value for ever.
-      if (leased_until > now && leased_until - now < 2 * kMaxLease) {
-        by_use_.erase(slot);
-        by_lease_.set(slot, leased_until);
-      } else if (stamp > known && stamp <= file_.shared().last_stamp) {
-        by_use_.set(slot, stamp);
-        if (stamp < oldest_seen.key) oldest_seen = {stamp, slot};
-      } else {
-        break;
-      }
+    while (unleased_.size() > spared) {
+      auto [stamp, slot] = oldest(unleased_, now);
+      u64 leased_until = file_.hint(slot).leased_until;
+      if (leased_until <= now || leased_until - now > 2 * kMaxLease) return slot;
+      unleased_.erase(slot);
+      leased_.set(slot, stamp);
+      by_lease_end_.set(slot, leased_until);
     }
-    if (!by_use_.empty() && (by_use_.top().key <= floor || by_lease_.empty())) return by_use_.top().slot;
-    if (!by_lease_.empty()) return by_lease_.top().slot;
     return {};
   }
 
+  std::optional<u32> oldest_leased(u64 now) {
+    return leased_.empty() ? std::nullopt : std::optional(oldest(leased_, now).slot);
+  }
+
  private:
+  SlotHeap::Node oldest(SlotHeap& heap, u64 now) {
+    SlotHeap::Node oldest_seen{~u64{0}};
+    for (u64 steps = 1;; ++steps) {
+      auto [known, slot] = heap.top();
+      u64 stamp = file_.hint(slot).stamp;
+      // A hint from the far future is damage, and would keep its value for ever.
+      if (stamp <= known || stamp > file_.shared().last_stamp) return heap.top();
+      heap.set(slot, stamp);
+      if (stamp <= oldest_seen.key) oldest_seen = {stamp, slot};
+      // After millions of reads, catching up would hold every writer up for seconds. A sample does meanwhile.
+      if (steps % 64 == 0 && wall_ns() - now > kMaxChore) return oldest_seen;
+    }
+  }
+
   const MemoryFile& file_;
-  SlotHeap by_use_, by_lease_, by_expiry_;
+  SlotHeap unleased_, leased_;  // by the last stamp seen; a lease is noticed when its slot is about to go
+  SlotHeap by_lease_end_, by_expiry_;
 };
 
 }  // namespace tensorway

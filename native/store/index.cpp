@@ -19,11 +19,13 @@ bool has_name(const MemoryFile& file, const EntryFields& fields, std::string_vie
 }
 
 std::optional<Found> inspect(const MemoryFile& file, const std::atomic<u64>& place, const Item& item) {
-  for (;;) {
+  for (int blanks = 0;;) {
     u64 word = place.load(kAcquire);
     if (word >> 32 != item.hash || slot_of(word) >= file.shape.slots()) return {};
     const Entry& entry = file.entry(slot_of(word));
     Found found{slot_of(word), entry.version.load(kAcquire), load<EntryFields>(&entry.fields)};
+    // Replaced just now, perhaps twice so that the word is the same again; or else damaged, and so for good.
+    if (found.version == 0 && ++blanks < 1000) continue;
     bool same =
         found.version && found.fields.check == found.fields.computed_check() && has_name(file, found.fields, item.name);
     std::atomic_thread_fence(kAcquire);
@@ -100,8 +102,7 @@ void find_prefix(const MemoryFile& file, std::span<Item> items, Stamps& stamps, 
     if (!found) break;
     Hint& hint = file.hint(found->slot);
     hint.stamp.store(stamps.of(items[run].position), kRelaxed);
-    // A nanosecond less for each later key: when leases must give way, the earliest to end goes first.
-    u64 until = now + std::min(lease_ns, kMaxLease) - items[run].position;
+    u64 until = now + std::min(lease_ns, kMaxLease);
     if (lease_ns && until > hint.leased_until.load(kRelaxed)) hint.leased_until.store(until, kRelaxed);
   }
   for (Item& item : items.subspan(run)) item.status = Status::kMiss;

@@ -138,4 +138,10 @@ struct Offsets {
 constexpr u64 padded(u64 bytes) { return round_up(bytes, kLineBytes); }
 constexpr u64 record_bytes(u64 name_bytes, u64 size) { return padded(name_bytes) + padded(size); }
 
+inline u64 records_bytes(std::span<const Item> items) {
+  u64 bytes = 0;
+  for (const Item& item : items) bytes += record_bytes(item.name.size(), item.size);
+  return bytes;
+}
+
 }  // namespace tensorway

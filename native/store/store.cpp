@@ -11,6 +11,9 @@ flock writer_lock(short type, u32 writer) {
   return {.l_type = type, .l_whence = SEEK_SET, .l_start = writer, .l_len = 1};
 }
 
+// Idle clients keep their advance reservations, so together they get only a small share.
+u64 advance_cap(const Shape& shape) { return std::min(shape.memory_bytes / 32, 64 * kMiB); }
+
 std::string_view namespace_of(std::string_view name) {
   return name.substr(sizeof(NameHeader), load<NameHeader>(name.data()).namespace_bytes);
 }
@@ -35,7 +38,8 @@ Store::Store(int fd)
 
 u64 Store::max_value_bytes() const {
   u64 longest_name = padded(sizeof(NameHeader) + kMaxNamespaceBytes + kMaxKeyBytes);
-  return std::min(file.shape.memory_bytes, file.shape.arena_bytes - longest_name - kLineBytes);
+  return std::min(file.shape.memory_bytes,
+                  file.shape.arena_bytes - advance_cap(file.shape) - longest_name - kLineBytes);
 }
 
 u32 Store::open_writer(int lock_fd) {
@@ -64,30 +68,29 @@ void Store::fence(u32 writer) {
   writers_[writer].fenced = true;
 }
 
-Grant Store::reserve(u32 writer, u64 bytes, PutTerms& terms, u64 patience_ns) {
+Grant Store::reserve(u32 writer, u64 bytes, PutTerms terms, u64 patience_ns) {
   auto lock = lock_for(writer);
   give_chain(free_, let_go(writer));
   if (bytes == 0 || bytes > file.shape.arena_bytes) return {};
   for (u64 deadline = steady_ns() + patience_ns;;) {
     reclaim(wall_ns());
-    take_stamps(0, terms);
-    if (could_fit(padded(bytes))) return grant(writer, padded(bytes), terms.floor, false);
+    if (could_fit(padded(bytes))) return grant(writer, padded(bytes), terms.own_keys, false);
     if (steady_ns() >= deadline) return {};
     // Nothing signals the death of a lingering writer.
     released_.wait_for(lock, std::chrono::milliseconds(10));
+    check_fence(writer);
   }
 }
 
-Grant Store::commit(u32 writer, std::span<const Item> items, PutTerms& terms, u64 next_bytes) {
+Grant Store::commit(u32 writer, std::span<const Item> items, PutTerms terms, u64 next_bytes) {
   auto lock = lock_for(writer);
-  u64 needed = 0;
-  for (const Item& item : items) needed += record_bytes(item.name.size(), item.size);
-  if (needed > writers_[writer].bytes) fail(EPROTO, "a commit is larger than its reservation");
+  if (records_bytes(items) > writers_[writer].bytes) fail(EPROTO, "a commit is larger than its reservation");
 
   // Taken now, not when the call began: after a slow copy the values would arrive as the oldest in the cache.
-  Stamps stamps = take_stamps(items.size(), terms);
+  Stamps stamps = take_stamps(items.size());
   u64 now = wall_ns(), puts = 0, written = 0;
-  reclaim(now);
+  // Not on every commit, since it takes a system call for each lingering writer.
+  if (now - reclaimed_at_ > 10 * kMillisecond) reclaim(now);
   // The copy is over, so the file forgets the reservation first: a kill from here on frees what is
   // unpublished.
   std::vector<Extent> reserved = let_go(writer), record;
@@ -109,18 +112,16 @@ Grant Store::commit(u32 writer, std::span<const Item> items, PutTerms& terms, u6
       give_chain(free_, record);
       continue;
     }
-    table_.publish(item, record, stamps.of(i), terms.ttl_ns ? now + terms.ttl_ns : 0, now, terms.floor);
     ++puts, written += item.size;
+    table_.publish(item, record, stamps.of(i), terms.ttl_ns ? now + terms.ttl_ns : 0, now, terms.own_keys + puts);
   }
   give_chain(free_, rest);
   file.shared().counters[terms.via].puts += puts;
   file.shared().counters[terms.via].written_bytes += written;
 
-  // Idle clients keep their advance reservations, so together they get only a small share.
-  u64 cap = std::min(file.shape.memory_bytes / 32, 256 * kMiB);
+  u64 cap = advance_cap(file.shape);
   if (next_bytes == 0 || next_bytes > cap - std::min(cap, advance_bytes_)) return {};
-  next_bytes = padded(next_bytes);
-  return could_fit(next_bytes + written) ? grant(writer, next_bytes, terms.floor, true) : Grant{};
+  return grant(writer, padded(next_bytes), terms.own_keys + puts, true);
 }
 
 void Store::remove(u32 writer, std::span<Item> items) {
@@ -183,8 +184,12 @@ Store::Usage Store::usage() {
 
 std::unique_lock<std::mutex> Store::lock_for(u32 writer) {
   std::unique_lock lock(mutex_);
-  if (writers_[writer].fenced) fail(ECANCELED, "the client has reconnected since it sent this");
+  check_fence(writer);
   return lock;
+}
+
+void Store::check_fence(u32 writer) const {
+  if (writers_[writer].fenced) fail(ECANCELED, "the client has reconnected since it sent this");
 }
 
 bool Store::is_locked(u32 writer) const {
@@ -193,6 +198,7 @@ bool Store::is_locked(u32 writer) const {
 }
 
 void Store::reclaim(u64 now) {
+  reclaimed_at_ = now;
   table_.sweep_retired(now);
   std::erase_if(lingering_, [&](u32 writer) {
     if (is_locked(writer)) return false;
@@ -207,21 +213,24 @@ bool Store::could_fit(u64 bytes) const {
   return bytes + reserved_bytes_ + (2 * reserved_extents_ + 1) * kLineBytes <= file.shape.arena_bytes;
 }
 
-Stamps Store::take_stamps(u64 keys, PutTerms& terms) {
+Stamps Store::take_stamps(u64 keys) {
   // Anyone may write the counter. Were it to fall back or wrap, every new value would be the next to go.
   auto& shared = file.shared().last_stamp;
   if (u64 stamp = shared; stamp < last_stamp_ || stamp >> 63) shared = last_stamp_;
   Stamps stamps{.keys = keys};
   stamps.take(file);
   last_stamp_ = std::max(last_stamp_, stamps.top);
-  if (terms.floor == 0) terms.floor = stamps.of(keys);
   return stamps;
 }
 
-Grant Store::grant(u32 writer, u64 bytes, u64 floor, bool in_advance) {
+Grant Store::grant(u32 writer, u64 bytes, u64 own_keys, bool in_advance) {
+  u64 now = wall_ns();
   // With no slack, holes would be filled as soon as they appear and never merge.
-  u64 slack = in_advance || bytes < file.shape.arena_bytes / 2 ? file.shape.arena_bytes / 64 : 0;
-  for (u64 now = wall_ns(); !free_.has_room(bytes, slack) && table_.evict_one(now, floor);) {
+  while (!free_.has_room(bytes, file.shape.arena_bytes / 64) && table_.evict_spare(now, own_keys)) {
+  }
+  while (!free_.has_room(bytes, 0)) {
+    // A put that may never come is no reason to break a lease.
+    if (in_advance || !table_.evict_any(now, own_keys)) return {};
   }
   auto extents = free_.take(bytes);
   for (u64 i = 0; i + 1 < extents.size(); ++i) {

@@ -17,10 +17,9 @@ struct Grant {
   u64 bytes;  // zero: there is no room
 };
 
-// What a put's rounds have in common.
 struct PutTerms {
-  u64 floor;  // the last stamp before the put began, or zero if it begins now; what is above it outlives leases
   u64 ttl_ns;
+  u64 own_keys;  // that the put's earlier windows stored, and that outlive leased values as this window's will
   Transport via;
 };
 
@@ -46,10 +45,10 @@ class Store {
 
   // Replaces the writer's reservation, evicting for it. If other writers hold too much, it waits for them,
   // and evicts nothing in vain.
-  Grant reserve(u32 writer, u64 bytes, PutTerms& terms, u64 patience_ns);
+  Grant reserve(u32 writer, u64 bytes, PutTerms terms, u64 patience_ns);
   // Publishes the items that are kOk, from records laid out in order in the reservation, and frees the rest
   // of it. Returns a reservation of `next_bytes`, if advance reservations are below their cap.
-  Grant commit(u32 writer, std::span<const Item> items, PutTerms& terms, u64 next_bytes);
+  Grant commit(u32 writer, std::span<const Item> items, PutTerms terms, u64 next_bytes);
   void remove(u32 writer, std::span<Item> items);
   // Drops each value that fails its checksum. Those that pass are kOk.
   void verify(std::span<Item> items);
@@ -69,9 +68,10 @@ class Store {
   std::unique_lock<std::mutex> lock_for(u32 writer);
   bool is_locked(u32 writer) const;
   void reclaim(u64 now);
+  void check_fence(u32 writer) const;
   bool could_fit(u64 bytes) const;
-  Stamps take_stamps(u64 keys, PutTerms& terms);
-  Grant grant(u32 writer, u64 bytes, u64 floor, bool in_advance);
+  Stamps take_stamps(u64 keys);
+  Grant grant(u32 writer, u64 bytes, u64 own_keys, bool in_advance);
   void hold(u32 writer, std::vector<Extent> extents, u64 bytes, bool in_advance);
   std::vector<Extent> let_go(u32 writer);
   template <class Visit>
@@ -86,7 +86,7 @@ class Store {
   std::vector<u32> lingering_;  // closed, but perhaps still copying
   u32 next_writer_ = 0;
   u64 reserved_bytes_ = 0, reserved_extents_ = 0, advance_bytes_ = 0;
-  u64 last_stamp_ = 0, checksum_failures_ = 0;
+  u64 reclaimed_at_ = 0, last_stamp_ = 0, checksum_failures_ = 0;
 };
 
 }  // namespace tensorway

@@ -48,7 +48,7 @@ void Table::recover() {
     if (slot < records_.size()) free_slots_.push_back(slot);
   }
   // A put that was killed between its publish and its eviction left no spare entry.
-  while (totals_.keys > file_.shape.max_keys) evict_one(wall_ns(), ~u64{0});
+  while (totals_.keys > file_.shape.max_keys) evict_any(wall_ns(), 0);
 }
 
 bool Table::adopt(u32 bucket, u8 word) {
@@ -70,7 +70,8 @@ bool Table::adopt(u32 bucket, u8 word) {
   return true;
 }
 
-void Table::publish(const Item& item, std::span<const Extent> extents, u64 stamp, u64 expires_ns, u64 now, u64 floor) {
+void Table::publish(const Item& item, std::span<const Extent> extents, u64 stamp, u64 expires_ns, u64 now,
+                    u64 own_keys) {
   std::string_view name = item.name;
   for (const Extent* extent = extents.data(); !name.empty(); ++extent) {
     name.remove_prefix(name.copy(reinterpret_cast<char*>(file_.arena() + extent->offset), extent->length));
@@ -115,7 +116,7 @@ void Table::publish(const Item& item, std::span<const Extent> extents, u64 stamp
   if (old) retire(old->slot, now);
 
   while (totals_.value_bytes > file_.shape.memory_bytes || totals_.keys + retired_.size() > file_.shape.max_keys) {
-    evict_one(now, floor);
+    evict_any(now, own_keys);
   }
 }
 
@@ -131,27 +132,33 @@ void Table::remove_slot(u32 slot, u64 now) {
   retire(slot, now);
 }
 
-bool Table::evict_one(u64 now, u64 floor) {
-  auto slot = order_.expired(now);
-  if (slot) {
-    ++totals_.expirations;
-  } else if ((slot = order_.victim(now, floor))) {
-    ++totals_.evictions;
-  } else if (!retired_.empty()) {
+bool Table::evict_spare(u64 now, u64 own_keys) {
+  return evict(order_.expired(now), totals_.expirations) ||
+         evict(order_.oldest_unleased(now, own_keys), totals_.evictions);
+}
+
+bool Table::evict_any(u64 now, u64 own_keys) {
+  if (evict_spare(now, own_keys)) return true;
+  if (!retired_.empty()) {
     release(retired_.back());
     retired_.pop_back();
     return true;
-  } else {
-    return false;
   }
+  return evict(order_.oldest_leased(now), totals_.evictions) || (own_keys > 0 && evict_any(now, 0));
+}
+
+bool Table::evict(std::optional<u32> slot, u64& count) {
+  if (!slot) return false;
   unpublish(*slot);
   untrack(*slot);
   release(*slot);
+  ++count;
   return true;
 }
 
 void Table::remove_expired(u64 now) {
-  while (order_.expired(now) && wall_ns() - now < kMaxChore) evict_one(now, 0);
+  while (wall_ns() - now < kMaxChore && evict(order_.expired(now), totals_.expirations)) {
+  }
 }
 
 void Table::sweep_retired(u64 now) {
@@ -205,8 +212,11 @@ void Table::retire(u32 slot, u64 now) {
   constexpr u64 kMaxRetired = 1024;
   untrack(slot);
   u64 until = file_.hint(slot).reading_until.load(kRelaxed);
-  bool wanted = until > now && until - now < 3600 * kSecond && retired_.size() < kMaxRetired;
-  wanted ? retired_.push_back(slot) : release(slot);
+  if (until > now && until - now < 3600 * kSecond && retired_.size() < kMaxRetired) {
+    retired_.push_back(slot);
+  } else {
+    release(slot);
+  }
 }
 
 void Table::release(u32 slot) {

@@ -29,10 +29,14 @@ class Table {
   // Adopts each entry that is whole and whose space is free, and unpublishes the rest.
   void recover();
   // Takes over `extents`, which hold the value, then evicts down to the limits.
-  void publish(const Item& item, std::span<const Extent> extents, u64 stamp, u64 expires_ns, u64 now, u64 floor);
+  void publish(const Item& item, std::span<const Extent> extents, u64 stamp, u64 expires_ns, u64 now, u64 own_keys);
   // False if there is no such value, or none of the given version.
   bool remove(const Item& item, u64 now, std::optional<u64> version = {});
-  bool evict_one(u64 now, u64 floor);
+  // Evicts an expired value, else the least recently used that has no lease. It stops at the newest `own_keys`,
+  // which are those of the put that needs the room.
+  bool evict_spare(u64 now, u64 own_keys);
+  // The same; and failing that, what a slow reader holds, then a leased value, and last the put's own.
+  bool evict_any(u64 now, u64 own_keys);
   void remove_expired(u64 now);
   // Frees the replaced values that their readers have finished with.
   void sweep_retired(u64 now);
@@ -56,6 +60,7 @@ class Table {
   void count_passed(const Record& record, int change);
   void unpublish(u32 slot);
   void retire(u32 slot, u64 now);
+  bool evict(std::optional<u32> slot, u64& count);
   void untrack(u32 slot);
   void release(u32 slot);
 

@@ -78,10 +78,4 @@ std::vector<u32> name_sums(std::span<const Item> items) {
   return sums;
 }
 
-u64 records_bytes(std::span<const Item> items) {
-  u64 bytes = 0;
-  for (const Item& item : items) bytes += record_bytes(item.name.size(), item.size);
-  return bytes;
-}
-
 }  // namespace tensorway

@@ -1,8 +1,10 @@
 // The frames that follow the handshake, which carries the protocol's version. One request, then its reply.
 //
-//   kGet      reply, then the values that are kOk, then each item's status again: a value may change as it is
-//   sent kPut      request, then the values, then a checksum for each kReserve  and kCommit: a put by a
-//   client that maps the file, and copies between the two kControl  the body is a message for the Python side
+// - kGet: the reply is followed by the values that are kOk, and then by each item's status again, since a value may
+//   change while it is sent.
+// - kPut: the request is followed by the values, and then by a checksum for each.
+// - kReserve and kCommit: a put by a client that maps the file, and copies between the two.
+// - kControl: the body is a message for the Python side.
 #pragma once
 
 #include <string>
@@ -26,7 +28,7 @@ struct FrameHeader {
   u8 any_size, hold, unused;
   u64 membership_revision;
   Stamps stamps;
-  u64 floor;
+  u64 own_keys;     // see PutTerms
   u64 duration_ns;  // a TTL or a lease
   u64 patience_ns;
   Grant grant;  // a request sets only the bytes that it wants
@@ -65,6 +67,4 @@ Span bytes_of(std::vector<T>& values) {
 
 // Where each item's checksum starts.
 std::vector<u32> name_sums(std::span<const Item> items);
-u64 records_bytes(std::span<const Item> items);
-
 }  // namespace tensorway

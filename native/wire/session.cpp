@@ -17,7 +17,7 @@ void Session::reply_control(std::string body) { Frame{{.op = Op::kControl}, std:
 void Session::answer(const Frame& request) {
   const FrameHeader& header = request.header;
   std::vector<Item> items = request.questions();
-  PutTerms terms{header.floor, header.duration_ns, via_};
+  PutTerms terms{header.duration_ns, header.own_keys, via_};
   u64 patience_ns = std::min(header.patience_ns, 30 * kSecond);
   for (const Item& item : items) {
     if (header.op != Op::kGet && item.size > store_.max_value_bytes()) fail(EPROTO, "a value is too large");
@@ -54,7 +54,6 @@ void Session::answer(const Frame& request) {
     default:
       fail(EPROTO, "an unknown request");
   }
-  reply.header.floor = terms.floor;
   reply.set_answers(items);
   reply.send(socket_);
 }
@@ -71,7 +70,7 @@ void Session::send_values(const FrameHeader& request, std::span<Item> items) {
   socket_.send({{bytes_of(statuses)}});
 }
 
-void Session::receive_values(std::span<Item> items, PutTerms& terms, u64 patience_ns) {
+void Session::receive_values(std::span<Item> items, PutTerms terms, u64 patience_ns) {
   std::vector<u32> sums = name_sums(items), sent_sums(items.size());
   Grant grant = store_.reserve(writer_, records_bytes(items), terms, patience_ns);
   if (grant.bytes == 0) {

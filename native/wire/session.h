@@ -18,7 +18,7 @@ class Session {
  private:
   void answer(const Frame& request);
   void send_values(const FrameHeader& request, std::span<Item> items);
-  void receive_values(std::span<Item> items, PutTerms& terms, u64 patience_ns);
+  void receive_values(std::span<Item> items, PutTerms terms, u64 patience_ns);
 
   Store& store_;
   Socket socket_;

@@ -34,7 +34,8 @@ void Socket::transfer(std::span<const Span> spans, std::span<u32> sums, short ev
       room -= vectors[count].iov_len;
       left = span.size - skip - vectors[count].iov_len;
     }
-    msghdr message{.msg_iov = vectors, .msg_iovlen = count};
+    msghdr message{};
+    message.msg_iov = vectors, message.msg_iovlen = count;
     ssize_t moved = call(message, kCallBytes - room, first + count == spans.size() && left == 0);
     if (moved == 0) fail(ECONNRESET, "the connection was closed");
     if (moved < 0 && errno != EAGAIN && errno != EINTR) fail(errno, "the connection");

@@ -33,6 +33,8 @@ class MissingExtraError(TensorwayError, ImportError):
     """An optional dependency is not installed."""
 
     def __init__(self, feature: str, extra: str) -> None:
-        super().__init__(
-            f"{feature} needs the '{extra}' extra. In Tensorway's source folder, run: pip install '.[{extra}]'"
-        )
+        super().__init__(feature, extra)
+
+    def __str__(self) -> str:
+        feature, extra = self.args
+        return f"{feature} needs the '{extra}' extra. In Tensorway's source folder, run: pip install '.[{extra}]'"

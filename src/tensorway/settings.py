@@ -14,7 +14,12 @@ def variable(name: str) -> str | None:
 
 def path_variable(name: str) -> Path | None:
     value = variable(name)
-    return Path(value).expanduser() if value else None
+    return typed_path(value) if value else None
+
+
+def typed_path(text: str) -> Path:
+    # Unlike Path.expanduser, this leaves an unknown user's name as it is, as a shell does.
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def cache_address() -> str:

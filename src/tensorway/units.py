@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+import sys
 from fractions import Fraction
 
 from tensorway.errors import UsageError
@@ -43,4 +44,4 @@ def check_seconds(seconds: float, *, name: str) -> float:
         raise TypeError(f"{name} is a number of seconds, not {type(seconds).__name__}.")
     if not 0 < seconds < math.inf:
         raise UsageError(f"{name} is {seconds!r}. Pass a finite number of seconds above zero.")
-    return float(seconds)
+    return float(min(seconds, sys.float_info.max))

@@ -11,12 +11,15 @@ from tensorway import Status, UsageError
 
 read_only = np.zeros(4, np.uint8)
 read_only.flags.writeable = False
+freed_view = torch.zeros(1000)[100:]
+freed_view.untyped_storage().resize_(0)
 
 BAD_DESTINATIONS = [
     (b"....", UsageError, "read-only"),
     (read_only, UsageError, "read-only"),
     ([bytearray(2), b".."], UsageError, "read-only"),
     (np.zeros(8, np.uint8)[::2], UsageError, "not contiguous"),
+    (np.zeros(4, "M8[s]")[::2], UsageError, "not contiguous"),
     (np.zeros((2, 2), np.uint8, order="F"), UsageError, "not contiguous"),
     (memoryview(bytearray(8))[::2], UsageError, "not contiguous"),
     (torch.zeros(2, 2, dtype=torch.uint8).T, UsageError, "not contiguous"),
@@ -32,6 +35,9 @@ BAD_VALUES = [
     ([1, 2], TypeError, "not int"),
     (np.array([object()]), TypeError, "Python objects"),
     (np.zeros(1, dtype=[("a", "u1"), ("b", "O")]), TypeError, "Python objects"),
+    (np.zeros(1, dtype=[("a", "M8[s]"), ("b", "O")]), TypeError, "Python objects"),
+    (np.array(["text" * 9], dtype=np.dtypes.StringDType()), TypeError, "Python objects"),
+    (freed_view, TypeError, "no memory of its own"),
     (torch.zeros(4, device="meta"), TypeError, "device 'meta'"),
     (torch.eye(2).to_sparse(), TypeError, "sparse"),
 ]
@@ -53,7 +59,8 @@ def test_a_bad_destination_is_named_and_nothing_is_filled(cache):
 
 
 def test_a_bad_value_or_key_is_named_and_nothing_is_stored(cache):
-    for bad, error, cause in BAD_VALUES:
+    # Twice, since the first tensor that a process sees takes another path than the rest.
+    for bad, error, cause in BAD_VALUES * 2:
         with pytest.raises(error, match=cause):
             cache.put(["good", "bad"], [b"1", bad])
     for bad, error, cause in BAD_KEYS:
@@ -86,6 +93,9 @@ def test_a_bare_key_or_value_is_a_type_error(cache):
                 call(bare)
     with pytest.raises(TypeError, match="values is a list"):
         cache.put(["k"], b"v")
+    for keys, values in (([b"k"], {b"k": b"v"}), ({"a", "b"}, [b"1", b"2"])):
+        with pytest.raises(TypeError, match="paired by position"):
+            cache.put(keys, values)
 
 
 def test_a_value_larger_than_the_cache_is_no_space_and_evicts_nothing(start_node, connect):

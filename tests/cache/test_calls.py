@@ -111,7 +111,7 @@ def test_namespaces_share_no_keys_and_clear_empties_only_its_own(node, connect):
 
 def test_a_key_expires_after_its_own_ttl(cache):
     cache.put(["brief", "renewed"], [b"1", b"2"], ttl=0.2)
-    cache.put(["long"], [b"3"], ttl=1e15)
+    cache.put(["long"], [b"3"], ttl=10**400)
     cache.put(["renewed"], [b"4"])
     time.sleep(0.25)
 

@@ -190,3 +190,21 @@ def test_a_process_exits_cleanly_while_daemon_threads_are_in_calls(node, transpo
     for _ in range(4):
         with Program(source, node.address, transport) as program:
             assert program.process.wait(60) == 0
+
+
+def test_a_put_waits_for_room_once_and_not_for_each_value(node):
+    cache, page = tensorway.connect(node.address, timeout=2), bytes(15 * MIB)
+    with cache, Program(STALLING_WRITER, node.address) as writer:
+        writer.wait_until_stopped()
+        # A second for each would run out of time.
+        assert set(cache.put([f"key{number}" for number in range(200)], [page] * 200)) == {Status.NO_SPACE}
+
+
+def test_the_largest_value_fits_a_large_cache_beside_an_idle_client():
+    with tensorway.local_node(memory="1GiB") as node:
+        idle, cache = (tensorway.connect(node.address, timeout=20) for _ in range(2))
+        assert idle.put(["small"], [bytes(7 * MIB)]).ok
+        stats = cache.stats()
+        assert stats["reserved_bytes"] >= 7 * MIB
+        assert stats["max_value_bytes"] > 0.95 * stats["capacity_bytes"]
+        assert cache.put(["largest"], [bytes(stats["max_value_bytes"])]).ok

@@ -11,12 +11,6 @@ from support import KIB, MIB, eventually, fill, present, value
 from tensorway import _native, host
 
 
-@pytest.fixture
-def small(start_node, connect):
-    """Has room for exactly 64 values of 64 KiB."""
-    return connect(start_node(memory="4MiB"))
-
-
 def test_eviction_is_exactly_least_recently_used(small):
     chance, model, page = random.Random(3), collections.OrderedDict(), bytes(64 * KIB)
     for _ in range(3000):
@@ -55,27 +49,6 @@ def test_a_batch_larger_than_the_cache_leaves_its_leading_keys(small, size):
     keys = [f"block{number}" for number in range(12 * MIB // size)]
     assert small.put(keys, [bytes(size)] * len(keys)).ok
     assert present(small, keys) == keys[: len(keys) // 3]
-
-
-def test_a_lease_protects_until_it_ends(small):
-    long, brief = fill(small, "long", 8, 64 * KIB), fill(small, "brief", 8, 64 * KIB)
-    assert small.match_prefix(long, lease=600) == small.match_prefix(brief, lease=0.05) == 8
-    time.sleep(0.1)
-
-    fill(small, "flood", 200, 64 * KIB)
-    assert small.put([f"one call {number}" for number in range(200)], [bytes(64 * KIB)] * 200).ok
-
-    assert present(small, long + brief) == long
-
-
-def test_a_lease_never_fails_a_put(small):
-    leased = fill(small, "leased", 64, 64 * KIB)
-    assert small.match_prefix(leased, lease=600) == 64
-    new = [f"new{number}" for number in range(16)]
-
-    assert small.put(new, [bytes(64 * KIB)] * 16).ok
-
-    assert present(small, new + leased) == new + leased[:48]
 
 
 def test_expired_values_go_before_live_ones(small):

@@ -203,3 +203,15 @@ def test_a_call_lets_go_of_its_buffers_however_it_ends(node, cache):
     for buffer in buffers:
         buffer.clear()  # A bytearray cannot be resized while anything holds its memory.
     assert buffers == [b""] * 3
+
+
+def test_a_key_that_is_only_ever_replaced_is_never_missed(node):
+    source = """
+        cache = tensorway.connect(sys.argv[1], timeout=20)
+        print(cache.put(["k"], [b""]).ok)
+        while True:
+            cache.put(["k"] * 1024, [b""] * 1024)
+    """
+    with Program(source, node.address) as writer, tensorway.connect(node.address) as cache:
+        assert writer.read() == "True"
+        assert all(cache.exists(["k"] * 1000).ok for _ in range(15_000))

@@ -106,6 +106,12 @@ def test_reads_over_shared_memory_need_nothing_from_the_node(node):
         assert cache.delete(["other"]) == UNAVAILABLE
         assert (cache.get(["k"]), cache.match_prefix(["k"]), cache.exists(["k"]).ok) == ([b"v"], 1, True)
 
+        # Nor do they stumble while the client reconnects, which takes its mapping away.
+        node.resume()
+        until = time.monotonic() + 1
+        while time.monotonic() < until:
+            assert cache.get(["k"]) == [b"v"]
+
 
 def test_the_timeout_is_time_without_progress(node):
     page = value("slow", 3 * MIB)
@@ -224,4 +230,4 @@ def test_reconnecting_leaks_no_descriptors_or_mappings(node, transport):
             assert cache.exists(["k"]) == UNAVAILABLE
             node.start()
             assert eventually(lambda: cache.put(["k"], [b"v"]).ok)
-    assert eventually(lambda: held() <= before and held()[1] == 0)
+    assert eventually(lambda: held()[0] <= before[0] and held()[1] == 0)

@@ -60,7 +60,7 @@ def test_a_read_into_a_slice_touches_only_the_slice(cache):
 def test_arrays_and_other_buffers_are_stored_in_c_order(cache):
     grid = np.arange(12, dtype=np.int16).reshape(3, 4)
     record = np.ones(3, dtype=[("Offset", "<f8"), ("b", "u1")])
-    dates = np.array(["2020-01-01"], dtype="datetime64[s]")
+    dates = np.arange(4).astype("datetime64[s]")
     for source in (
         grid,
         grid.T,
@@ -68,6 +68,7 @@ def test_arrays_and_other_buffers_are_stored_in_c_order(cache):
         np.float32(2),
         record,
         dates,
+        dates[::2],
         array.array("d", [1]),
         memoryview(b"abcd")[::2],
     ):

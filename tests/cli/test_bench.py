@@ -26,6 +26,7 @@ def test_bench_on_a_given_node_removes_its_own_keys_and_no_others(node):
         cache.put(["mine"], [b"v"])
         result = run("bench", "cache", "--address", node.address, "--data", "1MiB", "--batch", "4x8KiB", "--rounds", 1)
         assert result.stdout.splitlines()[0].endswith("p50 us  p99 us  x memcpy")
+        assert "less than --data" in run("bench", "cache", "--address", node.address, "--data", "100MiB").stderr
         assert (cache.stats()["keys"], cache.get(["mine"])) == (1, [b"v"])
 
 
@@ -53,6 +54,7 @@ def test_a_replay_scores_the_prefixes_that_the_capacity_keeps(tmp_path):
         TRACE.replace("\n", "\r\n\r\n").encode(),
         TRACE.replace("\n", "\r").rstrip().encode(),
         gzip.compress(TRACE.encode()),
+        TRACE.replace('"timestamp": 0', '"timestamp": NaN').replace("1,", "1.0,").encode(),
     ],
 )
 def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, data):

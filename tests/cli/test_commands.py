@@ -1,11 +1,13 @@
 import importlib.metadata
 import json
 import re
+import subprocess
+from pathlib import Path
 
 import pytest
 
 import tensorway
-from support import run
+from support import COMMAND, run
 
 
 @pytest.fixture
@@ -92,3 +94,16 @@ def test_doctor_gives_a_remedy_for_each_fault(node, cache, home, monkeypatch):
 
 def test_the_version_is_the_packages():
     assert output("--version") == f"tensorway {importlib.metadata.version('tensorway')}\n"
+
+
+def test_doctor_finds_the_memory_that_a_killed_node_left(node, monkeypatch):
+    monkeypatch.setenv("TENSORWAY_STATE_DIR", str(node.state_dir))
+    assert f"{node.state_dir} holds" not in output("doctor", "--address", node.address)
+    node.kill()
+    assert f"{node.state_dir} holds" in output("doctor", "--address", node.address, code=1)
+
+
+def test_output_that_cannot_be_written_is_one_line(cache):
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run([*COMMAND, "status"], stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert (result.returncode, result.stderr) == (1, "error: [Errno 28] No space left on device\n")

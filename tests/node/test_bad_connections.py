@@ -119,6 +119,8 @@ def test_a_client_that_stops_in_mid_message_holds_up_nobody(node, cache):
     with authenticated(node, "tcp") as writer, authenticated(node, "tcp") as reader:
         writer.sendall(frame(PUT, question(b"k", MIB), keys=1) + b"a little")
         reader.sendall(frame(GET, question(b"large", 30 * MIB), keys=1))
+        assert eventually(lambda: cache.stats()["reserved_bytes"] >= MIB)
+        assert reader.recv(1)
         assert cache.put(["k", "pushes out the large one"], [b"v", bytes(60 * MIB)]).ok
         assert cache.get(["k", "large"]) == [b"v", None]
 

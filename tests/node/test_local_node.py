@@ -57,3 +57,15 @@ def test_a_size_that_cannot_work_raises_its_cause():
         tensorway.local_node(memory="big")
     with pytest.raises(tensorway.NodeError, match=r"of memory available, but the cache asks for 4 TiB"):
         tensorway.local_node(memory="4TiB")
+
+
+def test_it_serves_though_only_its_address_is_kept():
+    source = """
+        import gc
+        address = tensorway.local_node(memory="1MiB").address
+        gc.collect()
+        time.sleep(0.3)
+        print(tensorway.connect(address).put(["k"], [b"v"]))
+    """
+    with Program(source) as program:
+        assert program.read() == "Results(OK)"

@@ -7,6 +7,7 @@ import codecs
 import gzip
 import hashlib
 import io
+import json
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -71,8 +72,10 @@ def _lines(path: Path) -> Iterator[str]:
 
 def _parse(line: str, path: Path, number: int) -> list[str]:
     try:
-        return [str(block) for block in msgspec.json.decode(line, type=_Request).hash_ids]
-    except (msgspec.DecodeError, RecursionError) as error:
+        # Unlike msgspec's, this parser takes the NaN that Python programs write in the other fields.
+        request = msgspec.convert(json.loads(line), _Request, strict=False)
+        return [str(block) for block in request.hash_ids]
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise TensorwayError(
             f"Line {number} of {path} is not a request: {error}. Each line should be one JSON object of up to "
             f'{MAX_LINE_CHARACTERS:,} characters, like {{"hash_ids": [0, 1, 2]}}.'

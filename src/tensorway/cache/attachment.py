@@ -54,6 +54,9 @@ class Attachment:
     def __init__(self, route: Route, endpoints: Sequence[Endpoint], greeting: Greeting, deadline: float) -> None:
         self.mapping: Mapping | None = None
         self.broken = False
+        # Why it broke, if that is worth a warning, and until when calls fail at once instead of dialing anew.
+        self.fault = ""
+        self.down_until = 0.0
         self._route = route
         self._greeting = msgspec.msgpack.encode(greeting)
 
@@ -75,14 +78,21 @@ class Attachment:
             return self._idle.pop()
         except IndexError:
             mapping = self.mapping
-            if self.transport == "shm" and mapping is None:
-                raise ConnectionResetError(0, "the node has gone") from None
-            return self._new_channel(self._redial(self._endpoint, time.monotonic() + self._route.timeout), mapping)
+        if not self.broken:
+            dialed = self._redial(self._endpoint, time.monotonic() + self._route.timeout)
+            # If a newer epoch began during the dial, its fence has missed this connection.
+            if not self.broken:
+                return self._new_channel(dialed, mapping)
+        raise ConnectionResetError(0, "the connection was lost")
 
     def give_back(self, channel: Channel) -> None:
         self._idle.append(channel)
         if self.broken:
             self.abandon()
+
+    def unmap(self) -> None:
+        self.abandon()
+        self.mapping = None
 
     def abandon(self) -> None:
         """Closes the idle connections. Those in use are closed by their threads, which may be copying."""

@@ -31,7 +31,7 @@ def adapt(piece: Value, writable: bool) -> object:
         return _tensor_buffer(piece, writable)
     role = "A destination" if writable else "A value"
     try:
-        view = memoryview(piece)
+        view: memoryview | None = memoryview(piece)
     except TypeError:
         remedy = "Encode it first." if isinstance(piece, str) and not writable else "Nothing is pickled."
         raise TypeError(
@@ -39,8 +39,11 @@ def adapt(piece: Value, writable: bool) -> object:
             f"not {type(piece).__name__}. {remedy}"
         ) from None
     except (ValueError, BufferError) as error:
-        raise UsageError(f"{role} gives no buffer ({error}). Pass a contiguous array.") from None
-    if "O" in re.sub(":[^:]*:", "", view.format):
+        if not hasattr(piece, "dtype"):
+            raise UsageError(f"{role} gives no buffer ({error}). Pass one that is still open.") from None
+        # NumPy has no buffer format for some dtypes, such as dates and bfloat16.
+        view = None if piece.dtype.hasobject else memoryview(piece.view(f"V{piece.itemsize}"))
+    if view is None or "O" in re.sub(":[^:]*:", "", view.format):
         raise TypeError(f"{role} is an array of Python objects, which holds only pointers. Use a numeric dtype.")
     if not writable:
         return view.tobytes()

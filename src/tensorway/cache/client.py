@@ -136,6 +136,8 @@ class Cache:
         raise TypeError("A client cannot be pickled. Send its address, and connect in the other process.")
 
     def _batch(self, keys: Keys, values: Sequence[Value], *, writable: bool) -> "tuple[_native.Batch, Staging | None]":
+        if isinstance(keys, set | frozenset) or isinstance(values, dict | set | frozenset):
+            raise TypeError("Keys and values are paired by position. Pass two lists, not a set or a dict.")
         keys, values = _listed(keys, "keys"), _listed(values, "buffers" if writable else "values")
         try:
             return _native.Batch(self._namespace, keys, values, writable, adapt), None

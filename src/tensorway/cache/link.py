@@ -47,9 +47,12 @@ class Link:
         except OSError as error:
             if isinstance(error, TensorwayError):
                 raise
+            remedy = "Start one with 'tensorway serve'"
+            if isinstance(error, TimeoutError):
+                remedy = "See whether it is stopped or behind a firewall"
             raise UnavailableError(
                 f"Cannot reach a Tensorway node at {self.address}: {describe(error)}. "
-                "Start one with 'tensorway serve', or check the address (TENSORWAY_ADDRESS)."
+                f"{remedy}, or check the address (TENSORWAY_ADDRESS)."
             ) from None
         forks.track(self)
 
@@ -69,7 +72,9 @@ class Link:
                 return call(mapping.reader) if mapping else self._on_channel(attachment, call)
             except OSError as error:
                 if mapping:
-                    attachment.mapping = None
+                    attachment.unmap()
+                    # A frozen node does not hang up, so an earlier timeout no longer holds.
+                    attachment.down_until = 0.0
                 self._fail(attachment, error, retry=first_try)
             first_try = False
 
@@ -86,24 +91,18 @@ class Link:
 
     def close(self) -> None:
         self._closed = True
-        self._let_go()
+        self._attachment.unmap()
 
     def forget_parent(self) -> None:
         self._start_afresh()
-        self._let_go()
+        self._attachment.unmap()
+        self._attachment.down_until = 0.0
 
     def _start_afresh(self) -> None:
         self._client_id = os.urandom(16)
         self._epoch = 0
         self._dialing = threading.Lock()
         self._probing = threading.Lock()
-        # Until then, calls fail at once instead of dialing.
-        self._down_until = 0.0
-        self._fault = ""
-
-    def _let_go(self) -> None:
-        self._attachment.mapping = None
-        self._attachment.abandon()
 
     def _attach(self, *, look_up: bool) -> Attachment:
         deadline = time.monotonic() + self._route.timeout
@@ -114,28 +113,32 @@ class Link:
         _native.set_copy_threads(min(host.cpu_allowance(), MAX_COPY_THREADS))
         return attachment
 
-    @staticmethod
-    def _on_channel(attachment: Attachment, call: Callable[[_native.Connection], Result]) -> Result:
+    def _on_channel(self, attachment: Attachment, call: Callable[[_native.Connection], Result]) -> Result:
         try:
             channel = attachment.take()
+        except TimeoutError:
+            raise
         except (OSError, TensorwayError) as error:
-            if isinstance(error, TimeoutError):
-                raise
+            # With no room for one more connection, those that other threads have are still good.
+            if isinstance(error, UnavailableError) or getattr(error, "errno", 0) in (errno.EMFILE, errno.ENFILE):
+                raise self._unavailable(describe(error)) from None
             raise OSError(errno.ESTALE, describe(error)) from None
         try:
             result = call(channel.connection)
         except BaseException:
             # Even after Ctrl-C: what was sent may still arrive, and only a new epoch fences it off.
-            channel.close()
             attachment.abandon()
+            channel.close()
             raise
         attachment.give_back(channel)
         return result
 
     def _fail(self, attachment: Attachment, error: OSError, *, retry: bool) -> None:
+        if isinstance(error, UnavailableError):
+            raise error
         attachment.abandon()
-        if isinstance(error, TimeoutError) and attachment is self._attachment:
-            self._note_down(error, math.inf)
+        if isinstance(error, TimeoutError):
+            self._note_down(attachment, error, math.inf)
         if isinstance(error, TimeoutError) or not retry:
             raise self._unavailable(describe(error)) from None
 
@@ -145,41 +148,46 @@ class Link:
             return attachment
         if self._closed:
             raise UsageError("This client is closed. Make another with tensorway.connect().")
-        if time.monotonic() >= self._down_until:
+        if time.monotonic() >= attachment.down_until:
             self._reattach(probing=False)
         attachment = self._attachment
         if attachment.broken:
-            raise self._unavailable(self._fault or "the connection was lost")
+            raise self._unavailable(attachment.fault or "the connection was lost")
         return attachment
 
     def _reattach(self, *, probing: bool) -> None:
         if not self._dialing.acquire(timeout=self._route.timeout):
             return
-        started = time.monotonic()
+        old, started = self._attachment, time.monotonic()
         try:
-            if not self._attachment.broken or (started < self._down_until and not probing):
+            if not old.broken or (started < old.down_until and not probing):
                 return
-            self._attachment = self._attach(look_up=probing)
-            if self._fault:
-                log.info("The Tensorway node at %s is back.", self.address)
-            self._down_until, self._fault = 0.0, ""
+            self._attachment = new = self._attach(look_up=probing)
             if self._closed:
-                self._let_go()
+                new.unmap()
+            elif (old.transport, new.transport) == ("shm", "tcp"):
+                log.warning(
+                    "The Tensorway node at %s is back, but only over TCP. See 'tensorway doctor'.", self.address
+                )
+            elif old.fault:
+                log.info("The Tensorway node at %s is back.", self.address)
         except (OSError, TensorwayError) as error:
             # Callers may spend a twentieth of their time on a node that refuses. On one host that is so little
             # that the first call after a restart succeeds.
             now = time.monotonic()
             pause = math.inf if isinstance(error, TimeoutError) else min(20 * (now - started), 60.0)
-            self._note_down(error, now + pause)
+            self._note_down(old, error, now + pause)
         finally:
             self._dialing.release()
 
-    def _note_down(self, error: Exception, until: float) -> None:
-        if not self._fault:
-            log.warning("%s", self._unavailable(describe(error)))
-        self._down_until, self._fault = until, describe(error)
+    def _note_down(self, attachment: Attachment, error: Exception, until: float) -> None:
+        """The verdict stays with the attachment, so one that comes late cannot outlive the outage."""
+        is_news = not attachment.fault
+        attachment.down_until, attachment.fault = until, describe(error)
         if self._probing.acquire(blocking=False):
             threading.Thread(target=_probe, args=(weakref.ref(self),), name="tensorway-probe", daemon=True).start()
+        if is_news:
+            log.warning("%s", self._unavailable(attachment.fault))
 
     def _probe_once(self) -> bool:
         """Returns whether the probe must go on."""

@@ -60,6 +60,7 @@ class MemoryFile:
     def keep(self) -> None:
         os.fsync(self.fd)
         self._write_header(_FLUSHED)
+        log.info("Kept the values in %s, for the next node on that state directory.", self.path)
         os.close(self.fd)
 
     def free(self) -> None:
@@ -134,16 +135,18 @@ def _fitting_shape(memory_bytes: int | None, max_keys: int | None, folder: Path 
     available = host.available_memory()
     space = host.free_space(folder) if folder else available
     shape = sizing.plan(memory_bytes or sizing.default_memory(available, space), max_keys)
-    asked = f"{format_size(shape.memory_bytes)} ({format_size(shape.file_bytes)} with its index)"
+    asked, knobs = max(shape.memory_bytes, shape.file_bytes), "--memory" if folder else "its size"
+    if max_keys:
+        knobs += " or --max-keys" if folder else " or max_keys"
     if folder and shape.file_bytes > space:
         mount = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.is_mount())
         raise NodeError(
-            f"{mount} has {format_size(space)} free, but --memory asks for {asked}. "
-            f"In Docker, pass --shm-size={shape.file_bytes // GIB + 1}g; or lower --memory."
+            f"{mount} has {format_size(space)} free, but --memory asks for {format_size(asked)}, index included. "
+            f"In Docker, pass --shm-size={asked // GIB + 1}g; or lower {knobs}."
         )
     if shape.file_bytes > available:
         raise NodeError(
             f"This host, or this process's cgroup, has {format_size(available)} of memory available, but the cache "
-            f"asks for {asked}. Lower {'--memory' if folder else 'memory='}, or raise the limit."
+            f"asks for {format_size(asked)}, index included. Lower {knobs}, or raise the limit."
         )
     return shape

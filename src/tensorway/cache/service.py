@@ -61,7 +61,7 @@ class CacheService:
                     # Once it is sent, the client alone holds this descriptor and its lock.
                     opened.callback(os.close, files[1])
                 visit = _Visit(guest, greeting, self._store.open_writer(files[1] if files else -1))
-            except (OSError, msgspec.DecodeError) as error:
+            except (OSError, msgspec.DecodeError, RecursionError) as error:
                 guest.turn_away(f"{getattr(error, 'strerror', error)}.")
                 return
             self._enter(visit)
@@ -126,7 +126,7 @@ class CacheService:
             session = _native.Session(self._store, sock.fileno(), visit.writer, shared, STALL_SECONDS)
             while (message := session.serve()) is not None:
                 session.reply_control(msgspec.msgpack.encode(self._answer(visit, _requests.decode(message))))
-        except (OSError, msgspec.DecodeError) as error:
+        except (OSError, msgspec.DecodeError, RecursionError) as error:
             gone = isinstance(error, ConnectionError) or getattr(error, "errno", 0) == errno.ECANCELED
             log.log(logging.DEBUG if gone else logging.WARNING, "%s was dropped: %s", visit.guest.peer, error)
         finally:

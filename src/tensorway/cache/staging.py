@@ -65,7 +65,7 @@ class Staging:
             for value in pieces
         ]
         self._groups = _split([sum(map(torch.numel, value.values())) for value in on_gpu])
-        slabs = [gpu.new_slab(max(group.size for group in self._groups)) for _ in self._groups[:2]]
+        slabs = [gpu.new_slab(max((group.size for group in self._groups[turn::2]), default=0)) for turn in (0, 1)]
         for number, group in enumerate(self._groups):
             offset = 0
             for key in range(group.begin, group.end):
@@ -115,12 +115,10 @@ class Staging:
     @contextlib.contextmanager
     def _settled(self) -> Iterator[None]:
         # Engines make their KV tensors in inference mode, outside which torch refuses to write to them.
-        with torch.inference_mode():
-            try:
-                yield
-            finally:
-                self._wait(0)
-                self._wait(1)
+        with torch.inference_mode(), contextlib.ExitStack() as at_end:
+            at_end.callback(self._wait, 0)
+            at_end.callback(self._wait, 1)
+            yield
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

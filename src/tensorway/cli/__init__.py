@@ -38,11 +38,14 @@ def main() -> None:
         try:
             app(prog_name="tensorway")
         finally:
-            sys.stdout.flush()
+            print(end="", flush=True)
     except TensorwayError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
-    except BrokenPipeError:
-        # The reader has had enough, as `head` does. Python would complain again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        # A broken pipe only means that the reader has had enough, as `head` does.
+        if not isinstance(error, BrokenPipeError):
+            print(f"error: {error}", file=sys.stderr)
+        # Python would try to flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.exit(1)

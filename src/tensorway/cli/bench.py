@@ -110,6 +110,8 @@ def _time_batches(
         subjects: list[Subject] = [Memcpy()]
         for name in [transport] if transport else ["auto", "tcp"]:
             client = stack.enter_context(connect(address, namespace=f"bench-{os.urandom(4).hex()}", transport=name))
+            if (capacity := client.stats()["max_value_bytes"]) < size:
+                raise UsageError(f"The node holds {format_size(capacity)}, less than --data. Lower --data.")
             stack.callback(client.clear)
             if client.transport != subjects[-1].name:
                 subjects.append(Tensorway(client))

@@ -35,7 +35,8 @@ def ls(
     with contextlib.closing(Link(address, transport="tcp")) as link:
         start = os.fsencode(prefix)
         entries = itertools.islice(
-            (entry for entry in list_entries(link, namespace) if entry.key.startswith(start)), limit
+            (entry for entry in list_entries(link, namespace) if entry.key.startswith(start)),
+            limit and min(limit, sys.maxsize),
         )
         _print_as_json(entries) if as_json else _print_as_rows(entries)
 
@@ -60,10 +61,8 @@ def rm(
     missing = [key for key, status in zip(keys, results, strict=True) if not status]
     _report_removed(len(keys) - len(missing), as_json, missing=missing)
     for key in missing:
-        print(
-            f"error: the namespace {namespace!r} has no key {key!r}. See 'tensorway cache ls'.",
-            file=sys.stderr,
-        )
+        remedy = "Pass --hex too" if key.startswith("hex:") and not in_hex else "See 'tensorway cache ls'"
+        print(f"error: the namespace {namespace!r} has no key {key!r}. {remedy}.", file=sys.stderr)
     if missing:
         raise typer.Exit(1)
 

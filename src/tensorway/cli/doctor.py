@@ -60,8 +60,10 @@ def _shared_memory() -> Finding:
 
 
 def _abandoned_memory() -> Iterator[Finding]:
-    for file in sorted(settings.SHARED_MEMORY_DIR.glob(f"{settings.default_state_dir('*').name}/{FILE_NAME}")):
-        if not sockets.is_listening(os.fsencode(file.with_name(SOCKET_NAME))):
+    folders = set(settings.SHARED_MEMORY_DIR.glob(settings.default_state_dir("*").name))
+    for folder in sorted(folders.union(filter(None, [settings.path_variable("STATE_DIR")]))):
+        file = folder / FILE_NAME
+        if os.access(file, os.R_OK) and not sockets.is_listening(os.fsencode(folder / SOCKET_NAME)):
             detail = f"{file.parent} holds {format_size(file.stat().st_size)} for a node that is not running."
             yield Finding("shared memory", "warn", detail, "Start that node again, or remove the folder.")
 
@@ -77,13 +79,13 @@ def _cpu() -> Finding:
 
 def _token() -> Finding:
     from_file = not settings.variable("TOKEN")
-    if from_file and not os.path.lexists(token_file()):
-        remedy = "The first node makes one. For a node elsewhere, copy its file here, or set TENSORWAY_TOKEN."
-        return Finding("token", "warn", f"There is none in {token_file()}.", remedy)
     try:
         find_token()
     except AuthenticationError as error:
-        return _from_error("token", "fail", error)
+        if not isinstance(error.__context__, FileNotFoundError):
+            return _from_error("token", "fail", error)
+        remedy = "The first node makes one. For a node elsewhere, copy its file here, or set TENSORWAY_TOKEN."
+        return Finding("token", "warn", f"There is none in {token_file()}.", remedy)
     if from_file and is_exposed(token_file()):
         return Finding("token", "warn", f"Other users can read {token_file()}.", "Give it mode 600 with chmod.")
     return Finding("token", "ok", f"It comes from {token_source()}.")

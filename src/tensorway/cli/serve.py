@@ -1,10 +1,10 @@
 import logging
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tensorway import settings
+from tensorway.errors import UsageError
 from tensorway.net.address import parse_address
 from tensorway.node.server import NodeOptions, run_node
 from tensorway.units import parse_size
@@ -31,7 +31,7 @@ def serve(
         ),
     ] = None,
     state_dir: Annotated[
-        Path | None,
+        str | None,
         typer.Option(
             metavar="DIR",
             envvar="TENSORWAY_STATE_DIR",
@@ -48,11 +48,13 @@ def serve(
     ] = False,
 ) -> None:
     """Run a node, until SIGTERM or Ctrl-C."""
+    if state_dir == "":
+        raise UsageError("--state-dir is empty. Give it a folder, or leave it out.")
     options = NodeOptions(
         listen=parse_address(listen, name="--listen", any_port=True),
         memory_bytes=None if memory is None else parse_size(memory, name="--memory"),
         max_keys=max_keys,
-        state_dir=state_dir.expanduser() if state_dir else None,
+        state_dir=settings.typed_path(state_dir) if state_dir else None,
         keep_memory=keep_memory,
     )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")

@@ -11,6 +11,9 @@ from tensorway import errors, forks
 from tensorway.cache.sizing import check_limits
 from tensorway.units import parse_size
 
+# So that `local_node().address` keeps serving, though nothing else refers to the node.
+_open: set["LocalNode"] = set()
+
 
 def local_node(*, memory: int | str | None = None, max_keys: int | None = None) -> "LocalNode":
     """Starts a node on a free loopback port, and returns once it serves.
@@ -42,6 +45,7 @@ class LocalNode:
         )
         far_end.close()
         self._owner = os.getpid()
+        _open.add(self)
         try:
             self.address = self._await_address()
         except BaseException:
@@ -49,6 +53,7 @@ class LocalNode:
             raise
 
     def close(self) -> None:
+        _open.discard(self)
         self._lifeline.close()
         if os.getpid() == self._owner:
             # It has nothing to save, and its memory goes with it; but a clean stop frees what clients still map.

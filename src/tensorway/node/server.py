@@ -71,6 +71,7 @@ def run_node(options: NodeOptions, on_ready: Callable[[Address], None], *, stop_
             service.stats()["keys"],
         )
         on_ready(address)
+        keep = memory.path is not None  # if it crashes
         Acceptor([tcp, unix], token, service.admit).run([signalled, *stop_fds])
         keep = options.keep_memory
 

@@ -1,0 +1,70 @@
+"""Faults that strike between two steps of another thread's call."""
+
+import concurrent.futures
+import logging
+import time
+
+import tensorway
+from faults import Gate, Proxy
+from support import eventually
+from tensorway import Status
+from tensorway.cache import attachment
+
+
+def test_a_connection_that_was_being_dialed_during_a_reconnect_carries_no_late_put(node, monkeypatch):
+    busy, dialing, late, real_dial = Gate(b"busy"), Gate(b""), Gate(b"late value"), attachment.dial
+    with (
+        Proxy(node) as proxy,
+        tensorway.connect(proxy.address, transport="tcp", timeout=1) as cache,
+        concurrent.futures.ThreadPoolExecutor() as pool,
+    ):
+
+        def slow_dial(endpoint, **terms):
+            dialing(b"")
+            return real_dial(endpoint, **terms | {"deadline": time.monotonic() + 20})
+
+        monkeypatch.setattr(attachment, "dial", slow_dial)
+        proxy.edit_requests = lambda chunk: late(busy(chunk))
+        first = pool.submit(cache.put, ["busy"], [b""])
+        assert busy.reached.wait(20)
+        second = pool.submit(cache.put, ["k"], [b"late value"])
+        assert dialing.reached.wait(20)
+        assert first.result() == [Status.UNAVAILABLE]
+        eventually(cache.stats)
+
+        dialing.open()
+        assert second.result() == [Status.UNAVAILABLE]
+        assert eventually(lambda: cache.put(["k"], [b"acknowledged"]).ok)
+        late.open()
+        busy.open()
+        time.sleep(0.3)
+
+        assert cache.get(["k"]) == [b"acknowledged"]
+
+
+def test_a_timeout_that_is_noted_after_the_reconnect_does_not_outlive_it(node, connect, monkeypatch):
+    cache, gate = connect(node, timeout=0.5), Gate(b"")
+    monkeypatch.setattr(logging.getLogger("tensorway.cache.link"), "warning", lambda *_: gate(b""))
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        node.pause()
+        timed_out = pool.submit(cache.put, ["k"], [b"v"])
+        assert gate.reached.wait(20)
+        node.resume()
+        eventually(cache.stats)
+        gate.open()
+        assert timed_out.result() == [Status.UNAVAILABLE]
+    time.sleep(0.3)
+
+    node.kill()
+    node.start()
+
+    assert eventually(lambda: cache.put(["k"], [b"v"]).ok)
+
+
+def test_falling_back_to_tcp_after_a_restart_is_a_warning(node, caplog):
+    with tensorway.connect(node.address) as cache:
+        node.kill()
+        node.start()
+        (node.state_dir / "node.sock").unlink()
+        assert (cache.put(["k"], [b"v"]).ok, cache.transport) == (True, "tcp")
+    assert "only over TCP" in caplog.text
