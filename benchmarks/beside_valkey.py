@@ -31,9 +31,12 @@ DATA_BYTES = 512 * MIB
 
 
 class Valkey:
-    def __init__(self, name: str, client: Any) -> None:
-        self.name = name
+    """Most of a large set's time goes on touching new pages. A warm server never gives its pages back."""
+
+    def __init__(self, client: Any, *, warm: bool) -> None:
+        self.name = "valkey-warm" if warm else "valkey"
         self._client = client
+        self._warm = warm
 
     def put(self, batch: Batch) -> None:
         if len(batch.keys) == 1:
@@ -57,18 +60,20 @@ class Valkey:
 
     def end_round(self, batches: Sequence[Batch]) -> None:
         # Off the clock: its eviction is approximate, and would drop keys that the round is about to read.
-        # Not FLUSHALL, which returns its pages to the kernel, so that the next sets would fault them in again.
+        if not self._warm:
+            self._client.flushall()
+            return
         for batch in batches:
             self._client.delete(*batch.keys)
 
 
 @contextlib.contextmanager
-def running_valkey(program: str, name: str, allocator: str = "") -> Iterator[Valkey]:
+def running_valkey(program: str, *, warm: bool) -> Iterator[Valkey]:
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--appendonly", "no"]
     command += ["--maxmemory-policy", "allkeys-lru"]
-    environment = os.environ | dict.fromkeys(("MALLOC_CONF", "JE_MALLOC_CONF"), allocator)
+    environment = os.environ | dict.fromkeys(("MALLOC_CONF", "JE_MALLOC_CONF"), "dirty_decay_ms:-1" if warm else "")
     with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as server:
         try:
             pool = redis.ConnectionPool(host="127.0.0.1", port=port, socket_read_size=MIB)
@@ -78,7 +83,7 @@ def running_valkey(program: str, name: str, allocator: str = "") -> Iterator[Val
                     client.ping()
                     break
                 time.sleep(0.05)
-            yield Valkey(name, client)
+            yield Valkey(client, warm=warm)
         finally:
             server.terminate()
 
@@ -93,9 +98,8 @@ def main() -> None:
         parser.error("Neither valkey-server nor redis-server is on PATH. Install one, or pass --server.")
 
     with (
-        running_valkey(options.server, "valkey") as valkey,
-        # Most of a large set's time goes on touching new pages, which this one's allocator never gives back.
-        running_valkey(options.server, "valkey-warm", "dirty_decay_ms:-1") as warm_valkey,
+        running_valkey(options.server, warm=False) as valkey,
+        running_valkey(options.server, warm=True) as warm_valkey,
         tensorway.local_node(memory=DATA_BYTES * 5 // 4) as node,
         tensorway.connect(node.address, transport="shm") as shm,
         tensorway.connect(node.address, transport="tcp") as tcp,

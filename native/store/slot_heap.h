@@ -46,11 +46,13 @@ class SlotHeap {
       place(at, nodes_[parent]);
     }
     for (u64 first; (first = at * kFanOut + 1) < size();) {
-      u64 least = first;
+      u64 least = first, least_key = nodes_[first].key;
       for (u64 child = first + 1; child < std::min(first + kFanOut, size()); ++child) {
-        if (nodes_[child].key < nodes_[least].key) least = child;
+        // Arithmetic, since a branch here is mispredicted half the time.
+        least += (child - least) * (nodes_[child].key < least_key);
+        least_key = std::min(least_key, nodes_[child].key);
       }
-      if (nodes_[least].key >= node.key) break;
+      if (least_key >= node.key) break;
       place(at, nodes_[least]);
       at = least;
     }

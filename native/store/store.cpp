@@ -107,6 +107,7 @@ Grant Store::commit(u32 writer, std::span<const Item> items, PutTerms terms, u64
       record.push_back({rest[0].offset, std::min(left, rest[0].length)});
       rest[0] = {record.back().end(), rest[0].length - record.back().length};
     }
+    __builtin_prefetch(file.arena() + rest[0].offset, 1);  // where the next name goes
     if (item.status != Status::kOk) {
       ++checksum_failures_;
       give_chain(free_, record);

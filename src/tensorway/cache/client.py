@@ -56,23 +56,23 @@ class Cache:
         """Stores each value under its key, for `ttl` seconds if given. A full cache evicts to make room."""
         seconds = 0.0 if ttl is None else check_seconds(ttl, name="ttl")
         batch, staging = self._batch(keys, values, writable=False)
-
-        def put_range(begin: int = 0, end: int | None = None) -> None:
-            self._link.request(lambda node: node.put(batch, seconds, begin, end))
-
+        request = self._link.request
         with _unless_unavailable:
-            staging.put(put_range) if staging else put_range()
+            if staging:
+                staging.put(lambda begin, end: request(lambda node: node.put(batch, seconds, begin, end)))
+            else:
+                request(lambda node: node.put(batch, seconds))
         return Results(batch.statuses(), batch.sizes())
 
     def get_into(self, keys: Keys, buffers: Sequence[Value]) -> Results:
         """Fills each buffer, which must be of its value's size. Unless the status is OK, its content is unspecified."""
         batch, staging = self._batch(keys, buffers, writable=True)
-
-        def get_range(begin: int = 0, end: int | None = None) -> None:
-            self._link.read(lambda reader: reader.get(batch, begin, end))
-
+        read = self._link.read
         with _unless_unavailable:
-            staging.get(get_range) if staging else get_range()
+            if staging:
+                staging.get(lambda begin, end: read(lambda reader: reader.get(batch, begin, end)))
+            else:
+                read(lambda reader: reader.get(batch))
         return Results(self._report_damage(batch), batch.sizes())
 
     def get(self, keys: Keys) -> list[bytes | None]:
@@ -136,9 +136,10 @@ class Cache:
         raise TypeError("A client cannot be pickled. Send its address, and connect in the other process.")
 
     def _batch(self, keys: Keys, values: Sequence[Value], *, writable: bool) -> "tuple[_native.Batch, Staging | None]":
-        if isinstance(keys, set | frozenset) or isinstance(values, dict | set | frozenset):
-            raise TypeError("Keys and values are paired by position. Pass two lists, not a set or a dict.")
-        keys, values = _listed(keys, "keys"), _listed(values, "buffers" if writable else "values")
+        if type(keys) is not list or type(values) is not list:
+            if isinstance(keys, set | frozenset) or isinstance(values, dict | set | frozenset):
+                raise TypeError("Keys and values are paired by position. Pass two lists, not a set or a dict.")
+            keys, values = _listed(keys, "keys"), _listed(values, "buffers" if writable else "values")
         try:
             return _native.Batch(self._namespace, keys, values, writable, adapt), None
         except NeedsStaging:
