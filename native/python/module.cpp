@@ -125,6 +125,9 @@ void bind_file(nb::module_& m) {
       "file_bytes", [](u64 arena_bytes, u64 max_keys) { return Offsets({0, arena_bytes, max_keys}).end; },
       "arena_bytes"_a, "max_keys"_a);
   m.def("crc32c", [](nb::bytes data) { return crc32c(data.data(), data.size()); }, "data"_a);
+  m.def(
+      "crc32c_at", [](u64 address, u64 size) { return crc32c((void*)address, size); }, "address"_a, "size"_a,
+      Released());
   m.def("make_huge_pages", &make_huge_pages, "fd"_a, "file_bytes"_a, Released());
   m.attr("FILE_MAGIC") = kFileMagic;
   m.attr("FILE_VERSION") = kFileVersion;

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from tensorway import _native
 from tensorway.errors import TensorwayError
 from tensorway.units import MIB
 
@@ -102,10 +103,14 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _checksum(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Wrapping sums of interleaved words, which take one pass over the memory on any device."""
     data = _bytes(tensor)
     if not len(data):
         return ()
+    return (_native.crc32c_at(data.data_ptr(), len(data)),) if data.is_cpu else _lane_sums(data)
+
+
+def _lane_sums(data: torch.Tensor) -> tuple[int, ...]:
+    """Wrapping sums of interleaved words, which an accelerator takes without copying its memory to the host."""
     words = data.view(_WORDS[math.gcd(len(data), data.storage_offset(), data.data_ptr(), 8)])
     whole = len(words) - len(words) % _CHECKSUM_LANES
     sums = words[:whole].view(-1, _CHECKSUM_LANES).sum(0, dtype=words.dtype)
