@@ -87,7 +87,10 @@ void look_ahead(const MemoryFile& file, std::span<const Item> items, u64 number)
       break;
     }
   }
-  while (count--) __builtin_prefetch(file.arena() + file.entry(slots[count]).fields.first.offset);
+  while (count--) {
+    u64 offset = file.entry(slots[count]).fields.first.offset;
+    __builtin_prefetch(file.arena() + std::min(offset, file.shape.arena_bytes));
+  }
 }
 
 void find_existing(const MemoryFile& file, std::span<Item> items) {
