@@ -8,7 +8,7 @@ import pytest
 
 import tensorway
 from support import KIB, MIB, eventually, fill, present, value
-from tensorway import _native, host
+from tensorway import _native
 
 
 def test_eviction_is_exactly_least_recently_used(small):
@@ -96,10 +96,7 @@ def test_ten_times_the_capacity_goes_in_while_it_is_being_read(start_node, conne
 
 
 @pytest.mark.parametrize("memory", [256 * MIB, 1024 * MIB])
-def test_nine_tenths_of_the_memory_holds_values_as_their_sizes_shift(start_node, shm_dir, memory):
-    if min(host.available_memory() / 2, host.free_space(shm_dir)) < 1.1 * memory:
-        pytest.skip("this machine has too little shared memory")
-    node = start_node(memory=memory, state_dir=shm_dir)
+def test_nine_tenths_of_the_memory_holds_values_as_their_sizes_shift(memory):
     chance, data, sizes = random.Random(4), memoryview(value("data", 32 * MIB)), {}
     phases = [
         lambda: 4 * KIB,
@@ -108,7 +105,7 @@ def test_nine_tenths_of_the_memory_holds_values_as_their_sizes_shift(start_node,
         lambda: int(2 ** chance.uniform(8, 23)),
         lambda: 4 * KIB,
     ]
-    with tensorway.connect(node.address, timeout=20) as cache:
+    with tensorway.local_node(memory=memory) as node, tensorway.connect(node.address, timeout=20) as cache:
         for phase in phases:
             written = 0
             while written < 2 * memory:
