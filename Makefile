@@ -5,13 +5,16 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CXX_FILES := $(shell find native tests -name '*.cpp' -o -name '*.h')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test lint format bench test-arm clean
+.PHONY: run test test-services lint format bench test-arm clean
 
 run: $(VENV)/built ## Two processes share a model's KV. ARGS="--model NAME" picks another model.
 	@$(BIN)/python examples/prefix_reuse.py $(ARGS)
 
 test: $(VENV)/built
 	$(BIN)/python -m pytest $(ARGS)
+
+test-services: $(VENV)/built ## The suites that start servers from the system. .ci/run lists them.
+	$(BIN)/python -m pytest -m services $(ARGS)
 
 lint: $(VENV)/built
 	$(BIN)/ruff check .

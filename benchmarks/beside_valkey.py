@@ -24,7 +24,7 @@ from tensorway.bench.cache import (
     Workspace,
     measure,
 )
-from tensorway.cli.bench import print_figures
+from tensorway.cli.bench.cache import print_figures
 from tensorway.units import MIB
 
 DATA_BYTES = 512 * MIB

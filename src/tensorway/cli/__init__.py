@@ -7,15 +7,10 @@ from typing import Annotated
 import typer
 
 from tensorway import settings
-from tensorway.cli import bench, cache, doctor, serve, status
+from tensorway.cli.common import add_commands
 from tensorway.errors import TensorwayError, UsageError
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(serve.serve)
-app.command()(status.status)
-app.command()(doctor.doctor)
-app.add_typer(cache.app, name="cache")
-app.add_typer(bench.app, name="bench")
+COMMANDS = ("serve", "status", "doctor", "cache", "bench")
 
 
 def _show_version(wanted: bool) -> None:
@@ -24,7 +19,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
@@ -34,8 +28,10 @@ def _options(
 
 
 def main() -> None:
+    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, callback=_options)
     try:
         try:
+            add_commands(app, __name__, COMMANDS, wanted=sys.argv[1:2])
             app(prog_name="tensorway")
         finally:
             print(end="", flush=True)

@@ -1,5 +1,6 @@
 """Options and output that several commands share."""
 
+import importlib
 import json
 from collections.abc import Sequence
 from typing import Annotated
@@ -11,6 +12,16 @@ AddressOption = Annotated[
     typer.Option("--address", metavar="HOST:PORT", help="The node. Default: TENSORWAY_ADDRESS, then 127.0.0.1:7411."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+
+
+def add_commands(app: typer.Typer, package: str, names: Sequence[str], *, wanted: Sequence[str]) -> None:
+    """Adds each module's `app`, or its function of the same name. To start quickly, imports only a wanted one."""
+    for name in [name for name in names if name in wanted] or names:
+        module = importlib.import_module(f"{package}.{name}")
+        if hasattr(module, "app"):
+            app.add_typer(module.app, name=name)
+        else:
+            app.command(name)(getattr(module, name))
 
 
 def print_json(result: object) -> None:

@@ -27,10 +27,7 @@ from tensorway.errors import UsageError
 from tensorway.node.local import local_node
 from tensorway.units import MIB, format_size, parse_size
 
-app = typer.Typer(no_args_is_help=True, help="Measure Tensorway on this host.")
 
-
-@app.command()
 def cache(
     batch: Annotated[
         list[str] | None,
