@@ -15,14 +15,22 @@ def home(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("TENSORWAY_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("TENSORWAY_HOME", str(tmp_path / "home"))
+    for name in [name for name in os.environ if name.startswith("UCX_")]:
+        monkeypatch.delenv(name)
+    # The lane that behaves most like a network: a peer must make progress, and bytes can arrive late.
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     return tmp_path / "home"
 
 
 @pytest.fixture
-def start_node(home, tmp_path):
+def start_node(home, tmp_path, request):
+    """Starts nodes, which offer UCX if that is the test's transport."""
     nodes = []
+    over_ucx = hasattr(request.node, "callspec") and request.node.callspec.params.get("transport") == "ucx"
 
     def start(*flags, memory="64MiB", state_dir=None):
+        flags = (*flags, "--ucx") if over_ucx else flags
         nodes.append(Node(state_dir or tmp_path / f"state-{len(nodes)}", memory, flags))
         nodes[-1].start()
         return nodes[-1]
@@ -45,7 +53,7 @@ def node(start_node):
     return start_node()
 
 
-@pytest.fixture(params=["shm", "tcp"])
+@pytest.fixture(params=["shm", "tcp", "ucx"])
 def transport(request):
     return request.param
 

@@ -1,6 +1,7 @@
 #include "client/connection.h"
 
 #include <unordered_map>
+#include <utility>
 
 #include "copy/copy.h"
 
@@ -26,7 +27,11 @@ Connection::Connection(int fd, std::shared_ptr<const MemoryFile> file, u64 max_v
     : Reader(fd, timeout_ns),
       socket_(fd, timeout_ns, interrupt),
       file_(std::move(file)),
-      max_value_bytes_(max_value_bytes) {}
+      max_value_bytes_(max_value_bytes), interrupt_(interrupt) {}
+
+void Connection::use_ucx(std::shared_ptr<RemoteMemory> node) {
+  staging_.emplace(std::move(node), timeout_ns_, interrupt_).probe();
+}
 
 // Windows go last to first, so that in a batch too large for the cache the earlier keys push out the later.
 void Connection::put(Batch& batch, u32 begin, u32 end, u64 ttl_ns) {
@@ -54,8 +59,9 @@ void Connection::put(Batch& batch, u32 begin, u32 end, u64 ttl_ns) {
     if (i == 0 && next_bytes > kMaxIdleReservationBytes) next_bytes = 0;
     if (file_) {
       put_shared(batch, window, header, next_bytes);
-    } else {
-      put_streamed(batch, window, header);
+    } else if (staging_) {
+      put_staged(batch, window, header);
+    } else { put_streamed(batch, window, header);
     }
     batch.stored += std::ranges::count(window, Status::kOk, &Item::status);
     batch.waited_in_vain |= window[0].status == Status::kNoSpace;
@@ -108,6 +114,21 @@ void Connection::put_streamed(Batch& batch, std::span<Item> window, FrameHeader 
   receive_reply(Op::kPut, window, batch);
 }
 
+void Connection::put_staged(Batch& batch, std::span<Item> window, FrameHeader header) {
+  header.op = Op::kPut;
+  auto sums = name_sums(window);
+  // First, so that the node makes room during the first copy.
+  make_request(header, window, batch).send(socket_);
+  SpanCursor source(batch.spans_of(window));
+  for (u64 slot = 0; !source.done(); ++slot) {
+    if (slot >= 2) await_signal(socket_);
+    staging_->fill_slot(slot, source, sums);
+    send_signal(socket_);
+  }
+  socket_.send({{bytes_of(sums)}});
+  receive_reply(Op::kPut, window, batch);
+}
+
 void Connection::remove(Batch& batch) {
   check_alive();
   for (u32 next = 0, end = batch.items.size(); next < end;) {
@@ -139,7 +160,7 @@ void Connection::look_up(Op op, std::span<Item> round, Batch& batch, u64 lease_n
 }
 
 void Connection::read(Batch& batch, std::span<Item> round, std::span<u32> sums, bool hold) {
-  exchange({.op = Op::kGet, .any_size = batch.allocates, .hold = hold}, round, batch);
+  FrameHeader reply = exchange({.op = Op::kGet, .any_size = batch.allocates, .hold = hold}, round, batch);
   for (const Item& item : round) {
     bool fits = batch.allocates ? item.size <= max_value_bytes_ : item.size == batch.items[item.position].size;
     if (item.status == Status::kOk && !fits) fail(EPROTO, "the node sent a value of the wrong size");
@@ -147,8 +168,14 @@ void Connection::read(Batch& batch, std::span<Item> round, std::span<u32> sums, 
   if (batch.allocates) batch.allocate(round);
   std::vector<Status> confirmed(round.size());
   auto spans = batch.spans_of(round);
-  spans.push_back(bytes_of(confirmed));
-  socket_.receive(spans, sums);
+  if (staging_ && reply.extents) {
+    if (reply.extents > max_value_bytes_ / kLineBytes + kMaxFrameKeys) fail(EPROTO, "the node named too many extents");
+    std::vector<WireExtent> extents(reply.extents);
+    socket_.receive({{bytes_of(extents)}});
+    staging_->fetch(extents, std::exchange(spans, {}), sums);
+    send_signal(socket_);
+  }
+  spans.push_back(bytes_of(confirmed)); socket_.receive(spans, sums);
   for (u64 i = 0; i < round.size(); ++i) {
     if (round[i].status == Status::kOk && confirmed[i] != Status::kOk) round[i].status = Status::kDisturbed;
   }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "client/reader.h"
+#include "client/staging.h"
 
 namespace tensorway {
 
@@ -11,6 +12,9 @@ class Connection : public Reader {
  public:
   // With a `file`, values are put through shared memory.
   Connection(int fd, std::shared_ptr<const MemoryFile> file, u64 max_value_bytes, u64 timeout_ns, void (*interrupt)());
+
+  // From now on values travel over UCX. Fails if the node's memory cannot be read.
+  void use_ucx(std::shared_ptr<RemoteMemory> node);
 
   // Where a batch is put in several ranges, the last range goes first.
   void put(Batch& batch, u32 begin, u32 end, u64 ttl_ns);
@@ -25,13 +29,16 @@ class Connection : public Reader {
   std::vector<std::vector<Item>> plan_windows(Batch& batch, u32 begin, u32 end) const;
   void put_shared(Batch& batch, std::span<Item> window, FrameHeader header, u64 next_bytes);
   void put_streamed(Batch& batch, std::span<Item> window, FrameHeader header);
+  void put_staged(Batch& batch, std::span<Item> window, FrameHeader header);
   FrameHeader exchange(FrameHeader header, std::span<Item> items, Batch& batch);
   FrameHeader receive_reply(Op op, std::span<Item> items, Batch& batch);
 
   Socket socket_;
   const std::shared_ptr<const MemoryFile> file_;
   const u64 max_value_bytes_;
+  void (*const interrupt_)();
   Grant grant_{};
+  std::optional<Staging> staging_;
 };
 
 }  // namespace tensorway

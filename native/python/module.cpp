@@ -5,7 +5,7 @@
 
 #include "client/connection.h"
 #include "copy/helpers.h"
-#include "python/gil.h"
+#include "python/common.h"
 #include "python/py_batch.h"
 #include "wire/session.h"
 
@@ -13,19 +13,6 @@ namespace tensorway {
 namespace {
 
 using namespace nb::literals;
-using Released = nb::call_guard<WithoutGil>;
-
-std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-nb::bytes to_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
-
-// Saturates at a century, and never rounds a duration down to "none".
-u64 to_ns(double seconds) { return seconds > 0 ? std::max<u64>(std::min(seconds, 3.2e9) * 1e9, 1) : 0; }
-
-template <class Call>
-auto without_gil(Call call) {
-  WithoutGil released;
-  return call();
-}
 
 void check_signals() {
   WithoutGil::interlude([] {
@@ -37,6 +24,10 @@ u32 checked_end(const PyBatch& batch, u32 begin, std::optional<u32> given) {
   u32 end = given.value_or(batch.items.size());
   if (begin > end || end > batch.items.size()) throw nb::index_error("The range is outside the batch.");
   return end;
+}
+
+std::shared_ptr<RemoteMemory> to_remote(const nb::capsule& capsule) {
+  return *static_cast<std::shared_ptr<RemoteMemory>*>(capsule.data(RemoteMemory::kCapsule));
 }
 
 void bind_copy(nb::module_& m) {
@@ -70,7 +61,8 @@ void bind_client(nb::module_& m) {
       .def(nb::init<nb::bytes, nb::handle, nb::handle, bool, nb::handle>(), "namespace"_a, "keys"_a,
            "values"_a = nb::none(), "writable"_a = false, "adapt"_a = nb::none())
       .def("expect_bytes", &PyBatch::expect_bytes)
-      .def("statuses", &PyBatch::statuses)
+      .def("spans", &PyBatch::spans)
+.def("statuses", &PyBatch::statuses)
       .def("sizes", &PyBatch::sizes)
       .def("values", &PyBatch::values);
 
@@ -102,8 +94,9 @@ void bind_client(nb::module_& m) {
             new (self) Connection(fd, local ? local->file : nullptr, max_value_bytes, to_ns(timeout), check_signals);
           },
           "fd"_a, "local"_a.none(), "max_value_bytes"_a, "timeout"_a)
-      .def(
-          "put",
+      .def("use_ucx", [](Connection& self, nb::capsule node) {
+ without_gil([&, remote = to_remote(node)] { self.use_ucx(remote); }); }, "node"_a)
+.def( "put",
           [](Connection& self, PyBatch& batch, double ttl, u32 begin, std::optional<u32> end) {
             self.put(batch, begin, checked_end(batch, begin, end), to_ns(ttl));
           },
@@ -134,6 +127,7 @@ void bind_file(nb::module_& m) {
   m.attr("MAX_INDEX_KEYS") = kMaxIndexKeys;
   m.attr("MAX_NAMESPACE_BYTES") = kMaxNamespaceBytes;
   m.attr("MAX_WRITERS") = kMaxWriters;
+  m.attr("STAGING_BYTES") = 2 * kSlotBytes;
 }
 
 nb::dict usage(Store& store) {
@@ -145,8 +139,9 @@ nb::dict usage(Store& store) {
   return usage;
 }
 
-nb::dict traffic(Store& store, bool shared) {
-  const Counters& counters = store.file.shared().counters[shared ? kShm : kTcp];
+nb::dict traffic(Store& store, u32 transport) {
+  if (transport >= kTransports) throw nb::index_error("No such transport.");
+  const Counters& counters = store.file.shared().counters[transport];
   nb::dict traffic;
   traffic["hits"] = counters.hits[kMemoryTier].load(), traffic["misses"] = counters.misses.load();
   traffic["read_bytes"] = counters.read_bytes[kMemoryTier].load();
@@ -182,7 +177,8 @@ void bind_node(nb::module_& m) {
       .def("close_writer", &Store::close_writer, "writer"_a, Released())
       .def("fence", &Store::fence, "writer"_a, Released())
       .def("usage", &usage)
-      .def("traffic", &traffic, "shared"_a)
+      .def("traffic", &traffic, "transport"_a)
+.def_prop_ro("arena", [](Store& self) { return nb::make_tuple(u64(self.file.arena()), self.file.shape.arena_bytes); })
       .def("list", &list, "cursor"_a, "namespace"_a.none())
       .def("clear", &clear, "writer"_a, "cursor"_a, "namespace"_a);
 
@@ -193,7 +189,9 @@ void bind_node(nb::module_& m) {
             new (self) Session(store, fd, writer, shared ? kShm : kTcp, to_ns(timeout));
           },
           "store"_a, "fd"_a, "writer"_a, "shared"_a, "timeout"_a, nb::keep_alive<1, 2>())
-      .def("serve",
+      .def("use_ucx", [](Session& self, nb::capsule client) {
+ without_gil([&, remote = to_remote(client)] { self.use_ucx(remote); }); }, "client"_a)
+.def("serve",
            [](Session& self) {
              auto message = without_gil([&] { return self.serve(); });
              return message ? std::optional(to_bytes(*message)) : std::nullopt;
@@ -210,16 +208,7 @@ void bind_node(nb::module_& m) {
 }  // namespace tensorway
 
 NB_MODULE(_native, m) {
-  namespace nb = nanobind;
-  // Daemon threads and forked children rightly hold objects at exit.
-  nb::set_leak_warnings(false);
-  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
-    try {
-      std::rethrow_exception(thrown);
-    } catch (const std::system_error& error) {
-      PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
-    }
-  });
+  tensorway::prepare_module();
   tensorway::bind_copy(m);
   tensorway::bind_file(m);
   tensorway::bind_client(m);

@@ -171,6 +171,14 @@ void PyBatch::allocate(std::span<const Item> round) {
   });
 }
 
+nb::list PyBatch::spans() const {
+  nb::list spans;
+  for (const Span& piece : pieces_) {
+    if (piece.size) spans.append(nb::make_tuple(u64(piece.data), piece.size));
+  }
+  return spans;
+}
+
 nb::bytes PyBatch::statuses() const {
   std::vector<Status> statuses(items.size());
   std::ranges::transform(items, statuses.begin(), &Item::status);

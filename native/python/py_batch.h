@@ -21,6 +21,7 @@ class PyBatch : public Batch {
   void allocate(std::span<const Item> round) override;
   void expect_bytes();
 
+  nb::list spans() const;
   nb::bytes statuses() const;
   nb::bytes sizes() const;
   nb::list values() const;

@@ -52,12 +52,11 @@ void Frame::read_answers(std::span<Item> items) const {
   }
 }
 
-void Frame::send(Socket& socket, std::span<const Span> values, std::span<u32> sums) {
-  header.body_bytes = body.size();
+void Frame::send(Socket& socket, std::span<const Span> values, std::span<u32> sums, bool more) { header.body_bytes = body.size();
   header.check = computed_check();
   std::vector<Span> spans{{(u8*)&header, sizeof header}, {(u8*)body.data(), body.size()}};
   spans.insert(spans.end(), values.begin(), values.end());
-  socket.send(spans, sums, !values.empty());
+  socket.send(spans, sums, more && !values.empty());
 }
 
 void Frame::receive(Socket& socket) {
@@ -70,6 +69,16 @@ void Frame::receive(Socket& socket) {
 
 u32 Frame::computed_check() const {
   return crc32c(body.data(), body.size(), crc32c(&header.body_bytes, sizeof header - sizeof header.check));
+}
+
+void send_signal(Socket& socket) {
+  u8 signal = 0;
+  socket.send({{{&signal, 1}}});
+}
+
+void await_signal(Socket& socket) {
+  u8 signal;
+  socket.receive({{{&signal, 1}}});
 }
 
 std::vector<u32> name_sums(std::span<const Item> items) {

@@ -5,6 +5,12 @@
 // - kPut: the request is followed by the values, and then by a checksum for each.
 // - kReserve and kCommit: a put by a client that maps the file, and copies between the two.
 // - kControl: the body is a message for the Python side.
+//
+// Once a connection uses UCX, each side reads the values from the other's memory, and signals with single bytes:
+// - kGet: the reply is followed by `extents` of WireExtent. The client signals when it has read them, and then gets
+//   the statuses.
+// - kPut: the values go through the client's two slots in turn. The client signals each slot that it has filled, and
+//   the node each that it has read and the client needs again. Then come the checksums.
 #pragma once
 
 #include <string>
@@ -32,6 +38,11 @@ struct FrameHeader {
   u64 duration_ns;  // a TTL or a lease
   u64 patience_ns;
   Grant grant;  // a request sets only the bytes that it wants
+  u64 extents;
+};
+
+struct WireExtent {
+  u64 offset, size;  // in the arena
 };
 
 // A request's body is one of these for each key, then their names. A reply's has no names.
@@ -52,8 +63,8 @@ class Frame {
   std::vector<Item> questions() const;
   void read_answers(std::span<Item> items) const;
 
-  // `values` follow the frame, and something must follow them.
-  void send(Socket& socket, std::span<const Span> values = {}, std::span<u32> sums = {});
+  // `values` follow the frame. Unless `more` is false, something must follow them.
+  void send(Socket& socket, std::span<const Span> values = {}, std::span<u32> sums = {}, bool more = true);
   void receive(Socket& socket);
 
  private:
@@ -67,4 +78,7 @@ Span bytes_of(std::vector<T>& values) {
 
 // Where each item's checksum starts.
 std::vector<u32> name_sums(std::span<const Item> items);
+
+void send_signal(Socket& socket);
+void await_signal(Socket& socket);
 }  // namespace tensorway

@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
@@ -17,6 +17,9 @@ from tensorway.net import handshake
 from tensorway.net.address import Address
 from tensorway.net.dial import Dialed, Endpoint, dial
 
+if TYPE_CHECKING:
+    from tensorway.cache.over_ucx import ClientEnd
+
 log = logging.getLogger(__name__)
 
 
@@ -26,6 +29,8 @@ class Route:
     transport: str
     timeout: float
     token: str | None
+    # Whether "auto" tries UCX before TCP.
+    prefers_ucx: bool = False
 
 
 class Mapping(NamedTuple):
@@ -41,6 +46,7 @@ class Channel(NamedTuple):
     socket: forks.Descriptor
     # While this is open, the node keeps this connection's reservation, even across a restart.
     writer_lock: forks.Descriptor | None
+    ucx_peer: bytes = b""
 
     def close(self) -> None:
         if self.writer_lock:
@@ -51,8 +57,11 @@ class Channel(NamedTuple):
 class Attachment:
     """Raises OSError or a TensorwayError if the node cannot be used."""
 
-    def __init__(self, route: Route, endpoints: Sequence[Endpoint], greeting: Greeting, deadline: float) -> None:
+    def __init__(
+        self, route: Route, endpoints: Sequence[Endpoint], greeting: Greeting, deadline: float, ucx: "ClientEnd | None"
+    ) -> None:
         self.mapping: Mapping | None = None
+        self.ucx = ucx
         self.broken = False
         # Why it broke, if that is worth a warning, and until when calls fail at once instead of dialing anew.
         self.fault = ""
@@ -62,7 +71,7 @@ class Attachment:
 
         self._endpoint, dialed = self._dial_any(endpoints, deadline)
         self._offer = handshake.decode(dialed.offer, Offer, peer=str(route.address))
-        if route.transport != "tcp":
+        if route.transport in ("auto", "shm"):
             try:
                 self._endpoint, dialed = self._map(deadline)
             except UnavailableError as error:
@@ -70,8 +79,9 @@ class Attachment:
                     raise
                 log.info("%s", error)
         self.transport = "shm" if self.mapping else "tcp"
+        wants_ucx = route.transport == "ucx" or (route.prefers_ucx and not self.mapping and self._offer.ucx)
         # Appends and pops are atomic, so it needs no lock.
-        self._idle = [self._new_channel(dialed, self.mapping)]
+        self._idle = [self._first_ucx_channel(dialed) if wants_ucx else self._new_channel(dialed, self.mapping)]
 
     def take(self) -> Channel:
         try:
@@ -93,6 +103,10 @@ class Attachment:
     def unmap(self) -> None:
         self.abandon()
         self.mapping = None
+
+    def lanes(self) -> list[str]:
+        """UCX's, to this node."""
+        return sorted({lane for channel in self._idle if self.ucx for lane in self.ucx.lanes_to(channel.ucx_peer)})
 
     def abandon(self) -> None:
         """Closes the idle connections. Those in use are closed by their threads, which may be copying."""
@@ -148,10 +162,29 @@ class Attachment:
             "the node's state directory; if it is mounted elsewhere here, set TENSORWAY_STATE_DIR. TCP needs neither."
         )
 
+    def _first_ucx_channel(self, dialed: Dialed) -> Channel:
+        from tensorway.cache.over_ucx import ClientEnd
+
+        try:
+            if not self._offer.ucx:
+                raise UnavailableError(
+                    f"The node at {self._route.address} does not offer UCX. Start it with 'tensorway serve --ucx'."
+                )
+            self.ucx, self.transport = self.ucx or ClientEnd.shared(), "ucx"
+            return self._new_channel(dialed, None)
+        except (OSError, TensorwayError) as error:
+            dialed.socket.close()
+            if self._route.transport == "ucx":
+                raise
+            log.warning("Using TCP instead of UCX: %s", describe(error))
+        self.transport = "tcp"
+        return self._new_channel(self._redial(self._endpoint, time.monotonic() + self._route.timeout), None)
+
     def _new_channel(self, dialed: Dialed, mapping: Mapping | None) -> Channel:
         reader = mapping.reader if mapping else None
         connection = _native.Connection(dialed.socket.fd, reader, self._offer.max_value_bytes, self._route.timeout)
-        return Channel(connection, dialed.socket, dialed.files[1] if mapping else None)
+        peer = self.ucx.upgrade(connection, str(self._route.address)) if self.ucx and self.transport == "ucx" else b""
+        return Channel(connection, dialed.socket, dialed.files[1] if mapping else None, peer)
 
 
 def describe(error: Exception) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 import msgspec
 
 from tensorway import _native
-from tensorway.cache.buffers import NeedsStaging, Value, adapt
+from tensorway.buffers import NeedsStaging, Value, adapt
 from tensorway.cache.link import Link
 from tensorway.cache.messages import ClearRequest, Listed, ListRequest, Page, Stats, StatsRequest
 from tensorway.cache.results import DAMAGED, Results, Status
@@ -29,8 +29,8 @@ def connect(
     """Connects to a running node, or raises. It never starts one.
 
     `address` is HOST:PORT; the default is TENSORWAY_ADDRESS, then 127.0.0.1:7411. Keys in different namespaces
-    never meet. `transport` is "shm", "tcp", or "auto", which takes shared memory where it can. `timeout` is the
-    seconds that a call may go without progress.
+    never meet. `transport` is "shm", "tcp", "ucx", or "auto", which takes shared memory where it can, else TCP.
+    `timeout` is the seconds that a call may go without progress.
     """
     encode_namespace(namespace)
     return Cache(Link(address, transport=transport, timeout=timeout), namespace)
@@ -49,7 +49,7 @@ class Cache:
 
     @property
     def transport(self) -> str:
-        """What carries the values: "shm" or "tcp"."""
+        """What carries the values: "shm", "tcp" or "ucx"."""
         return self._link.transport
 
     def put(self, keys: Keys, values: Sequence[Value], *, ttl: float | None = None) -> Results:

@@ -1,5 +1,6 @@
 """A client's lasting tie to one node, through faults, restarts and forks."""
 
+import dataclasses
 import errno
 import logging
 import math
@@ -8,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from tensorway import _native, forks, host, settings
 from tensorway.cache.attachment import Attachment, Route, describe
@@ -18,7 +19,10 @@ from tensorway.net.address import parse_cache_address
 from tensorway.net.dial import resolve
 from tensorway.units import check_seconds
 
-TRANSPORTS = ("auto", "shm", "tcp")
+if TYPE_CHECKING:
+    from tensorway.cache.over_ucx import ClientEnd
+
+TRANSPORTS = ("auto", "shm", "tcp", "ucx")
 # More threads than this gain little, since a copy is bound by memory.
 MAX_COPY_THREADS = 8
 _MAX_TIMEOUT_SECONDS = 30 * 86400.0
@@ -33,13 +37,13 @@ class Link:
     """Safe across threads and fork. After construction, every fault is an UnavailableError."""
 
     def __init__(
-        self, address: str | None, *, transport: str = "auto", timeout: float = 2.0, token: str | None = None
-    ) -> None:
+        self, address: str | None, *, transport: str = "auto", timeout: float = 2.0, token: str | None = None, prefers_ucx: bool = False) -> None:
         if transport not in TRANSPORTS:
-            raise UsageError(f"transport is {transport!r}, and this release has 'auto', 'shm' and 'tcp'.")
+            raise UsageError(f"transport is {transport!r}, and the choices are 'auto', 'shm', 'tcp' and 'ucx'.")
         self.address = parse_cache_address(settings.cache_address() if address is None else address)
         timeout = min(check_seconds(timeout, name="timeout"), _MAX_TIMEOUT_SECONDS)
-        self._route = Route(self.address, transport, timeout, token)
+        self._route = Route(self.address, transport, timeout, token, prefers_ucx and transport == "auto")
+        self._ucx: ClientEnd | None = None
         self._closed = False
         self._start_afresh()
         try:
@@ -59,6 +63,9 @@ class Link:
     @property
     def transport(self) -> str:
         return self._attachment.transport
+
+    def lanes(self) -> list[str]:
+        return self._attachment.lanes()
 
     def read(self, call: Callable[[_native.Reader], None]) -> None:
         """Runs a call that is safe to repeat: on the mapping if there is one, else on a connection."""
@@ -92,6 +99,7 @@ class Link:
     def close(self) -> None:
         self._closed = True
         self._attachment.unmap()
+        self._ucx = self._attachment.ucx = None
 
     def forget_parent(self) -> None:
         self._start_afresh()
@@ -105,13 +113,27 @@ class Link:
         self._probing = threading.Lock()
 
     def _attach(self, *, look_up: bool) -> Attachment:
+        if self._route.transport == "ucx" or self._route.prefers_ucx:
+            self._prepare_ucx()
         deadline = time.monotonic() + self._route.timeout
         if look_up:
             self._endpoints = resolve(self.address, deadline)
         self._epoch += 1
-        attachment = Attachment(self._route, self._endpoints, Greeting(self._client_id, self._epoch), deadline)
+        attachment = Attachment(self._route, self._endpoints, Greeting(self._client_id, self._epoch), deadline, self._ucx)
+        self._ucx = attachment.ucx
         _native.set_copy_threads(min(host.cpu_allowance(), MAX_COPY_THREADS))
         return attachment
+
+    def _prepare_ucx(self) -> None:
+        from tensorway.cache.over_ucx import ClientEnd
+        from tensorway.ucx.workers import is_inherited
+
+        if is_inherited():
+            log.warning("UCX does not work in a forked process, so this one uses shared memory or TCP.")
+            self._route, self._ucx = dataclasses.replace(self._route, transport="auto", prefers_ucx=False), None
+        elif self._route.transport == "ucx":
+            # Before the deadline starts, since opening RDMA devices can take seconds.
+            self._ucx = self._ucx or ClientEnd.shared()
 
     def _on_channel(self, attachment: Attachment, call: Callable[[_native.Connection], Result]) -> Result:
         try:
@@ -165,7 +187,7 @@ class Link:
             self._attachment = new = self._attach(look_up=probing)
             if self._closed:
                 new.unmap()
-            elif (old.transport, new.transport) == ("shm", "tcp"):
+            elif old.transport != new.transport == "tcp":
                 log.warning(
                     "The Tensorway node at %s is back, but only over TCP. See 'tensorway doctor'.", self.address
                 )

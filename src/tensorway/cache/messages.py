@@ -19,6 +19,24 @@ class Offer(msgspec.Struct):
     instance: bytes
     socket_path: bytes
     max_value_bytes: int
+    ucx: bool = False
+
+
+class Window(msgspec.Struct):
+    """Memory that the other end may read over UCX."""
+
+    worker: bytes
+    rkey: bytes
+
+
+class UcxRequest(msgspec.Struct, tag="ucx"):
+    window: Window
+
+
+class UcxAnswer(msgspec.Struct):
+    window: Window | None
+    refusal: str = ""
+    lanes: list[str] = []
 
 
 class StatsRequest(msgspec.Struct, tag="stats"):

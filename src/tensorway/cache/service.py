@@ -8,11 +8,11 @@ import socket
 import threading
 import time
 from dataclasses import dataclass
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import msgspec
 
-from tensorway import _native, settings
+from tensorway import _native, host, settings
 from tensorway.cache.memory_file import MemoryFile
 from tensorway.cache.messages import (
     ClearRequest,
@@ -23,14 +23,19 @@ from tensorway.cache.messages import (
     Page,
     Stats,
     StatsRequest,
+    UcxAnswer,
+    UcxRequest,
 )
 from tensorway.net.acceptor import Guest
 
-# How long a client may stop in the middle of a message. Over TCP the node itself writes to the reserved space,
-# so dropping the connection frees it safely.
+if TYPE_CHECKING:
+    from tensorway.cache.over_ucx import NodeEnd
+
+# How long a client may stop in the middle of a message. Over TCP and UCX the node itself fills the reserved
+# space, so dropping the connection frees it safely.
 STALL_SECONDS = 30.0
 
-_Request = StatsRequest | ListRequest | ClearRequest
+_Request = StatsRequest | ListRequest | ClearRequest | UcxRequest
 _requests = msgspec.msgpack.Decoder(_Request)
 log = logging.getLogger(__name__)
 
@@ -43,10 +48,15 @@ class _Visit:
 
 
 class CacheService:
-    def __init__(self, memory: MemoryFile, socket_path: bytes) -> None:
+    def __init__(self, memory: MemoryFile, socket_path: bytes, *, ucx: bool = False) -> None:
         self._memory = memory
         self._store = _native.Store(memory.fd)
-        self._offer = msgspec.msgpack.encode(Offer(os.urandom(16), socket_path, self._store.max_value_bytes))
+        self._ucx: NodeEnd | None = None
+        if ucx:
+            from tensorway.cache import over_ucx
+
+            self._ucx = over_ucx.NodeEnd(self._store, cpus=host.cpu_allowance(), stall_seconds=STALL_SECONDS)
+        self._offer = msgspec.msgpack.encode(Offer(os.urandom(16), socket_path, self._store.max_value_bytes, ucx))
         self._started = time.monotonic()
         self._changed = threading.Condition()
         self._visits: dict[bytes, set[_Visit]] = {}  # by client
@@ -78,9 +88,12 @@ class CacheService:
                 for visit in visits:
                     self._cut_off(visit)
             self._changed.wait_for(lambda: not self._visits, STALL_SECONDS)
+        if self._ucx:
+            self._ucx.close()
 
     def stats(self) -> Stats:
-        transports = {"shm": self._store.traffic(True), "tcp": self._store.traffic(False)}
+        offered = ("shm", "tcp", "ucx") if self._ucx else ("shm", "tcp")
+        transports = {name: self._store.traffic(number) for number, name in enumerate(offered)}
         totals = {name: sum(traffic[name] for traffic in transports.values()) for name in transports["shm"]}
         stats = {
             "version": settings.VERSION,
@@ -125,15 +138,18 @@ class CacheService:
             shared = sock.family == socket.AF_UNIX
             session = _native.Session(self._store, sock.fileno(), visit.writer, shared, STALL_SECONDS)
             while (message := session.serve()) is not None:
-                session.reply_control(msgspec.msgpack.encode(self._answer(visit, _requests.decode(message))))
+                answer = self._answer(visit, session, _requests.decode(message))
+                session.reply_control(msgspec.msgpack.encode(answer))
         except (OSError, msgspec.DecodeError, RecursionError) as error:
             gone = isinstance(error, ConnectionError) or getattr(error, "errno", 0) == errno.ECANCELED
             log.log(logging.DEBUG if gone else logging.WARNING, "%s was dropped: %s", visit.guest.peer, error)
         finally:
             self._leave(visit)
 
-    def _answer(self, visit: _Visit, request: _Request) -> Stats | Page:
+    def _answer(self, visit: _Visit, session: _native.Session, request: _Request) -> Stats | Page | UcxAnswer:
         match request:
+            case UcxRequest(window):
+                return self._ucx.adopt(session, window) if self._ucx else UcxAnswer(None, "it runs without --ucx")
             case StatsRequest():
                 return self.stats()
             case ClearRequest(cursor, namespace):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 from tensorway import _native
-from tensorway.cache.buffers import Value, adapt, is_tensor, plain_tensor
+from tensorway.buffers import Value, adapt, is_tensor, plain_tensor
 from tensorway.units import MIB
 
 MIN_GROUP_BYTES = 1 * MIB

@@ -46,6 +46,10 @@ def serve(
             help="On a clean stop, keep the values for the next node.",
         ),
     ] = False,
+    ucx: Annotated[
+        bool,
+        typer.Option("--ucx", envvar="TENSORWAY_UCX", help="Offer UCX (RDMA) too. It needs a trusted fabric."),
+    ] = False,
 ) -> None:
     """Run a node, until SIGTERM or Ctrl-C."""
     if state_dir == "":
@@ -56,6 +60,7 @@ def serve(
         max_keys=max_keys,
         state_dir=settings.typed_path(state_dir) if state_dir else None,
         keep_memory=keep_memory,
+        ucx=ucx,
     )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     run_node(options, lambda address: print(f"tensorway node ready on {address}", flush=True))

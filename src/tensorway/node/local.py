@@ -30,8 +30,8 @@ def local_node(*, memory: int | str | None = None, max_keys: int | None = None) 
 class LocalNode:
     """Stops when it is closed, or when the process that started it ends."""
 
-    def __init__(self, memory_bytes: int | None, max_keys: int | None) -> None:
-        options = json.dumps({"memory_bytes": memory_bytes, "max_keys": max_keys})
+    def __init__(self, memory_bytes: int | None, max_keys: int | None, *, ucx: bool = False) -> None:
+        options = json.dumps({"memory_bytes": memory_bytes, "max_keys": max_keys, "ucx": ucx})
         with forks.no_fork:
             far_end, self._lifeline = map(forks.Descriptor, os.pipe())
         # A process of its own, so that it shares no GIL with its clients; and a session of its own, so that Ctrl-C

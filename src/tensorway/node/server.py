@@ -34,6 +34,7 @@ class NodeOptions:
     max_keys: int | None = None
     state_dir: Path | None = None
     keep_memory: bool = False
+    ucx: bool = False
     # Nothing of it has a name in the file system, so nothing can be left behind.
     private: bool = False
 
@@ -58,7 +59,7 @@ def run_node(options: NodeOptions, on_ready: Callable[[Address], None], *, stop_
         keep = memory.adopted
         stack.callback(lambda: memory.keep() if keep else memory.free())
         token = ensure_token()
-        service = CacheService(memory, socket_path)
+        service = CacheService(memory, socket_path, ucx=options.ucx)
         stack.callback(service.stop)
         with _explaining_listen_errors(address):
             for listener in (unix, tcp):

@@ -24,6 +24,7 @@ from tensorway.compat.eic.options import (
     KeyOption,
     MemoryInfo,
     SetOption,
+    TransportType,
 )
 from tensorway.errors import TensorwayError, UsageError
 from tensorway.net.token import read_token
@@ -58,7 +59,8 @@ class Client:
             # Or a name that cannot work would fail every call, after an init that succeeded.
             encode_namespace(cache_namespace(instance, flags.namespace))
             token = read_token(flags.token_file) if flags.token_file else None
-            link = Link(address, transport=flags.transport, timeout=flags.timeout_seconds, token=token)
+            rdma = option.transport_type in (TransportType.TRANSPORT_RDMA, TransportType.TRANSPORT_GDR)
+            link = Link(address, transport=flags.transport, timeout=flags.timeout_seconds, token=token, prefers_ucx=rdma)
         except TensorwayError as error:
             self._log.write(logging.ERROR, f"init failed: {error}")
             return StatusCode.FAILED

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensorway.cache.link import TRANSPORTS
 from tensorway.errors import UsageError
 from tensorway.units import MIB
 
@@ -78,8 +79,8 @@ def _seconds(flag: _Flag) -> float:
 
 
 def _transport(flag: _Flag) -> str:
-    if flag.value.lower() not in ("auto", "shm", "tcp"):
-        raise UsageError(flag.explain(f"is {flag.value!r}. Choose auto, shm or tcp."))
+    if flag.value.lower() not in TRANSPORTS:
+        raise UsageError(flag.explain(f"is {flag.value!r}. Choose auto, shm, tcp or ucx."))
     return flag.value.lower()
 
 

@@ -15,7 +15,7 @@ class LogLevel(IntEnum):
 
 
 class TransportType(IntEnum):
-    """Every value means the same here: shared memory where it works, else TCP."""
+    """Each takes shared memory where it works. Else RDMA and GDR take UCX if the node offers it, and the rest TCP."""
 
     TRANSPORT_TCP = 0
     TRANSPORT_OTHER = 1

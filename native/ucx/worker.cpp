@@ -1,0 +1,139 @@
+#include "ucx/worker.h"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <thread>
+
+namespace tensorway::ucx {
+namespace {
+
+// About what a sleep and a wake-up cost, so a stream of messages never pays for one.
+constexpr u64 kSpinNs = 50'000;
+// How often deadlines are checked while there are transfers.
+constexpr int kTendMilliseconds = 20;
+constexpr u64 kCloseNs = 2 * kSecond;
+
+auto create_worker(const Context& context) {
+  // It is made on one thread, and then used only by another.
+  ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                             .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+  ucp_worker_h worker;
+  check(ucp_worker_create(context.handle, &params, &worker), "creating a worker");
+  return worker;
+}
+
+pollfd events_of(ucp_worker_h worker) {
+  int fd = -1;
+  ucp_worker_get_efd(worker, &fd);
+  return {fd, POLLIN};
+}
+
+}  // namespace
+
+std::shared_ptr<Worker> Worker::launch(std::shared_ptr<Context> context, u64 timeout_ns) {
+  auto worker = std::make_shared<Worker>(std::move(context), timeout_ns);
+  std::promise<void> ended;
+  worker->stopped_ = ended.get_future();
+  std::thread([worker, ended = std::move(ended)]() mutable {
+    // A send to a dead peer must not end a program that has SIGPIPE at its default.
+    sigset_t pipe;
+    sigemptyset(&pipe), sigaddset(&pipe, SIGPIPE), pthread_sigmask(SIG_BLOCK, &pipe, nullptr);
+    pthread_setname_np(pthread_self(), "tensorway-ucx");
+    worker->run();
+    worker.reset();
+    ended.set_value();
+  }).detach();
+  return worker;
+}
+
+Worker::Worker(std::shared_ptr<Context> context, u64 timeout_ns)
+    : context_(std::move(context)),
+      inbound_(create_worker(*context_), ucp_worker_destroy),
+      outbound_(create_worker(*context_), ucp_worker_destroy),
+      endpoints_(outbound_.get(), timeout_ns) {
+  ucp_worker_attr_t attributes{.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
+  check(ucp_worker_query(inbound_.get(), &attributes), "reading a worker's address");
+  address.assign(reinterpret_cast<char*>(attributes.address), attributes.address_length);
+  ucp_worker_release_address(inbound_.get(), attributes.address);
+  if ((wakeup_fd_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0) fail(errno, "creating a worker");
+}
+
+Worker::~Worker() { close(wakeup_fd_); }
+
+bool Worker::post(Task task) {
+  if (is_inherited(context_->owner)) return false;
+  std::unique_lock lock(mutex_);
+  if (stopping_) return false;
+  tasks_.push_back(std::move(task));
+  bool was_woken = has_tasks_.exchange(true);
+  lock.unlock();
+  if (!was_woken) eventfd_write(wakeup_fd_, 1);
+  return true;
+}
+
+void Worker::start(Transfer transfer) {
+  auto shared = std::make_shared<Transfer>(std::move(transfer));
+  if (!post([shared](Endpoints& endpoints) { endpoints.start(std::move(*shared)); })) shared->done(UCS_ERR_CANCELED);
+}
+
+void Worker::stop() {
+  std::lock_guard lock(mutex_);
+  stopping_ = true;
+  eventfd_write(wakeup_fd_, 1);
+}
+
+bool Worker::wait_until_stopped(u64 ns) const {
+  return stopped_.wait_for(std::chrono::nanoseconds(ns)) == std::future_status::ready;
+}
+
+void Worker::run() {
+  for (u64 active_at = 0; !stopping_;) {
+    bool active = run_tasks();
+    active |= ucp_worker_progress(outbound_.get()) + ucp_worker_progress(inbound_.get()) > 0;
+    // Progress can finish a request and still return zero.
+    active |= endpoints_.has_news();
+    endpoints_.tend();
+    u64 now = steady_ns();
+    if (active || endpoints_.has_news()) {
+      active_at = now;
+    } else if (now - active_at < kSpinNs) {
+      sched_yield();
+    } else if (!sleep() && now - active_at > kMillisecond) {
+      // A stopped peer's queue stays full for as long as it likes.
+      std::this_thread::sleep_for(std::chrono::nanoseconds(std::min((now - active_at) / 8, 2 * kMillisecond)));
+    }
+  }
+
+  run_tasks();
+  endpoints_.close_all();
+  for (u64 deadline = steady_ns() + kCloseNs; endpoints_.busy() && steady_ns() < deadline; endpoints_.tend()) {
+    ucp_worker_progress(outbound_.get());
+  }
+  outbound_.reset(), inbound_.reset();
+  endpoints_.abandon();
+}
+
+bool Worker::run_tasks() {
+  if (!has_tasks_) return false;
+  std::vector<Task> tasks;
+  {
+    std::lock_guard lock(mutex_);
+    tasks.swap(tasks_);
+    has_tasks_ = false;
+  }
+  for (Task& task : tasks) task(endpoints_);
+  return true;
+}
+
+bool Worker::sleep() {
+  if (ucp_worker_arm(outbound_.get()) != UCS_OK || ucp_worker_arm(inbound_.get()) != UCS_OK) return false;
+  pollfd watched[] = {{wakeup_fd_, POLLIN}, events_of(outbound_.get()), events_of(inbound_.get())};
+  poll(watched, std::size(watched), endpoints_.busy() ? kTendMilliseconds : -1);
+  if (eventfd_t count; watched[0].revents) eventfd_read(wakeup_fd_, &count);
+  return true;
+}
+
+}  // namespace tensorway::ucx
