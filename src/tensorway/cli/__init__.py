@@ -10,7 +10,7 @@ from tensorway import settings
 from tensorway.cli.common import add_commands
 from tensorway.errors import TensorwayError, UsageError
 
-COMMANDS = ("serve", "status", "doctor", "cache", "bench")
+COMMANDS = ("serve", "status", "doctor", "cache", "sync", "rm", "shards", "runs", "bench")
 
 
 def _show_version(wanted: bool) -> None:
