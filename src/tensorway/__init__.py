@@ -1,7 +1,8 @@
 """Tensorway keeps and moves the bytes that ML jobs wait for."""
 
-from tensorway.cache.client import Cache, connect
-from tensorway.cache.results import Results, Status
+import importlib
+from typing import TYPE_CHECKING
+
 from tensorway.errors import (
     AuthenticationError,
     MissingExtraError,
@@ -12,7 +13,6 @@ from tensorway.errors import (
     UsageError,
     VersionError,
 )
-from tensorway.node.local import LocalNode, local_node
 from tensorway.settings import VERSION as __version__
 
 __all__ = [
@@ -32,3 +32,31 @@ __all__ = [
     "connect",
     "local_node",
 ]
+
+# Each part is imported on first use, so that a command or a program pays only for its own.
+_PACKAGES = ("compat", "runs", "shards", "sync", "ucx")
+_HOMES = {
+    "Cache": "cache.client",
+    "connect": "cache.client",
+    "Results": "cache.results",
+    "Status": "cache.results",
+    "LocalNode": "node.local",
+    "local_node": "node.local",
+}
+
+if TYPE_CHECKING:
+    from tensorway.cache.client import Cache, connect
+    from tensorway.cache.results import Results, Status
+    from tensorway.node.local import LocalNode, local_node
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in _PACKAGES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})
