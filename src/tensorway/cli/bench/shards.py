@@ -1,0 +1,2 @@
+def shards() -> None:
+    """Time packing and loading."""
