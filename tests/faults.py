@@ -47,6 +47,7 @@ class Proxy:
 
     def __init__(self, node):
         self.edit_requests = self.edit_replies = lambda chunk: chunk
+        self.refuses = False
         self._node = node
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = [self._listener]
@@ -66,6 +67,9 @@ class Proxy:
         with contextlib.suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
+                if self.refuses:
+                    near.close()
+                    continue
                 far = socket.create_connection(self._node.endpoint)
                 self._sockets += [near, far]
                 for ends in ((near, far, "edit_requests"), (far, near, "edit_replies")):

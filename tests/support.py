@@ -49,13 +49,14 @@ def pause(process):
 class Node:
     """A `tensorway serve` that comes back on the same port and state directory."""
 
-    def __init__(self, state_dir, memory, flags=()):
+    def __init__(self, state_dir, memory, flags=(), *, prefix=(), address="127.0.0.1:0"):
         self.state_dir = state_dir
-        self.address = "127.0.0.1:0"
+        self.prefix = prefix
+        self.address = address
         self.flags = ["--state-dir", state_dir, *(["--memory", memory] if memory else []), *flags]
 
     def start(self):
-        command = [*COMMAND, "serve", "--listen", self.address, *map(str, self.flags)]
+        command = [*self.prefix, *COMMAND, "serve", "--listen", self.address, *map(str, self.flags)]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         with self.process.stdout as output:
             line = output.readline()
@@ -89,9 +90,9 @@ class Node:
 class Program:
     """Python source run in a process of its own, which is killed at the end of the `with`."""
 
-    def __init__(self, source, *arguments):
+    def __init__(self, source, *arguments, prefix=()):
         prelude = f"import os, sys, time, tensorway\nsys.path.append({sys.modules[__name__].__file__!r}[:-10])\n"
-        command = [sys.executable, "-u", "-c", prelude + textwrap.dedent(source), *map(str, arguments)]
+        command = [*prefix, sys.executable, "-u", "-c", prelude + textwrap.dedent(source), *map(str, arguments)]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def __enter__(self):

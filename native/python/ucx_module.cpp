@@ -74,6 +74,7 @@ void bind(nb::module_& m) {
   m.def("configuration", &configuration);
   m.def("status_text", [](int status) { return ucs_status_string(ucs_status_t(status)); }, "status"_a);
   m.attr("CANCELED") = int(UCS_ERR_CANCELED);
+  m.attr("REFUSED") = int(UCS_ERR_INVALID_ADDR);
   m.attr("TIMED_OUT") = int(UCS_ERR_TIMED_OUT);
 
   nb::class_<PyRegion>(m, "Region")

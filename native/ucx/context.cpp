@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <random>
 
 namespace tensorway::ucx {
 namespace {
@@ -18,6 +19,11 @@ std::string printed(Print print) {
   fclose(stream);
   std::unique_ptr<char, decltype(&std::free)> owned(text, std::free);
   return {text, size};
+}
+
+u64 random_id() {
+  std::random_device random;
+  return u64(random()) << 32 | random();
 }
 
 auto read_config() {
@@ -45,7 +51,7 @@ Context::Context(const std::map<std::string, std::string>& settings) : owner(get
     check(ucp_config_modify(config.get(), name.c_str(), value.c_str()), name.c_str());
   }
   ucp_params_t params{.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
-                      .features = UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP,
+                      .features = UCP_FEATURE_RMA | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
                       .mt_workers_shared = 1};
   check(ucp_init(&params, config.get(), &handle), "opening its lanes");
 }
@@ -63,8 +69,16 @@ bool Context::has_cuda() const {
   return ucp_context_query(handle, &attributes) == UCS_OK && attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1;
 }
 
+std::shared_ptr<ucp_worker> Context::create_worker() const {
+  ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                             .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+  ucp_worker_h worker;
+  check(ucp_worker_create(handle, &params, &worker), "creating a worker");
+  return {worker, ucp_worker_destroy};
+}
+
 Region::Region(std::shared_ptr<Context> context, u8* given, u64 size, bool cuda, bool writable)
-    : data(given), size(size), context_(std::move(context)) {
+    : data(given), size(size), cuda(cuda), writable(writable), context_(std::move(context)), id_(random_id()) {
   if (!data) {
     void* mapped = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapped == MAP_FAILED) throw std::bad_alloc();
@@ -87,12 +101,16 @@ Region::Region(std::shared_ptr<Context> context, u8* given, u64 size, bool cuda,
     ucp_mem_unmap(context_->handle, handle);
     check(status, "packing an rkey");
   }
-  key.assign(static_cast<char*>(packed), packed_bytes);
+  Label label{id_, cuda};
+  key.assign(reinterpret_cast<char*>(&label), sizeof label).append(static_cast<char*>(packed), packed_bytes);
   ucp_rkey_buffer_release(packed);
+  context_->regions.add(id_, this);
 }
 
 Region::~Region() {
-  if (!is_inherited(context_->owner)) ucp_mem_unmap(context_->handle, handle);
+  if (is_inherited(context_->owner)) return;
+  withdraw();
+  ucp_mem_unmap(context_->handle, handle);
 }
 
 }  // namespace tensorway::ucx

@@ -5,6 +5,8 @@
 
 #include <map>
 #include <memory>
+#include <mutex>
+#include <shared_mutex>
 #include <string>
 
 #include "base.h"
@@ -18,6 +20,25 @@ bool is_inherited(pid_t owner);
 // What the environment and UCX's configuration files ask for, as lines of NAME=VALUE.
 std::string configuration();
 
+class Region;
+
+// The regions that peers may reach through our own messages, by id.
+class Directory {
+ public:
+  void add(u64 id, const Region* region) { std::lock_guard lock(mutex_); regions_.emplace(id, region); }
+  // Waits for any visit to it.
+  void remove(u64 id) { std::lock_guard lock(mutex_); regions_.erase(id); }
+  template <class Visit>
+  void visit(u64 id, Visit visit) {
+    std::shared_lock lock(mutex_);
+    if (auto place = regions_.find(id); place != regions_.end()) visit(*place->second);
+  }
+
+ private:
+  std::shared_mutex mutex_;
+  std::map<u64, const Region*> regions_;
+};
+
 class Context {
  public:
   explicit Context(const std::map<std::string, std::string>& settings);
@@ -27,12 +48,21 @@ class Context {
   std::string describe() const;
   bool has_cuda() const;
 
+  // For one thread at a time.
+  std::shared_ptr<ucp_worker> create_worker() const;
+
   const pid_t owner;
   ucp_context_h handle;
+  Directory regions;
 };
 
 class Region {
  public:
+  // The start of a key. UCX's own follows.
+  struct Label {
+    u64 id, cuda;
+  };
+
   // Peers may read it, and if it is `writable` write to it. With no `data`, it is new memory of its own.
   Region(std::shared_ptr<Context> context, u8* data, u64 size, bool cuda, bool writable);
   ~Region();
@@ -42,13 +72,18 @@ class Region {
     return start >= data && bytes <= size && u64(start - data) <= size - bytes;
   }
 
+  // From now on our own messages do not reach it.
+  void withdraw() { context_->regions.remove(id_); }
+
   u8* data;
   const u64 size;
+  const bool cuda, writable;
   ucp_mem_h handle = nullptr;
   std::string key;
 
  private:
   const std::shared_ptr<Context> context_;
+  const u64 id_;
   std::shared_ptr<void> own_memory_;
 };
 

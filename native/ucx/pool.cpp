@@ -78,6 +78,7 @@ std::shared_ptr<Region> Pool::add_region(u8* data, u64 size, bool cuda, bool wri
 }
 
 void Pool::remove_region(const std::shared_ptr<Region>& region) {
+  region->withdraw();
   std::lock_guard lock(mutex_);
   for (auto [place, end] = regions_.equal_range(region->data); place != end;) {
     place = place->second == region ? regions_.erase(place) : std::next(place);

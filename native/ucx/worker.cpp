@@ -4,32 +4,20 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <thread>
+
+#include "ucx/messages.h"
 
 namespace tensorway::ucx {
 namespace {
 
 // About what a sleep and a wake-up cost, so a stream of messages never pays for one.
-constexpr u64 kSpinNs = 50'000;
+constexpr u64 kSpinNs = 20'000;
 // How often deadlines are checked while there are transfers.
 constexpr int kTendMilliseconds = 20;
 constexpr u64 kCloseNs = 2 * kSecond;
-
-auto create_worker(const Context& context) {
-  // It is made on one thread, and then used only by another.
-  ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
-                             .thread_mode = UCS_THREAD_MODE_SERIALIZED};
-  ucp_worker_h worker;
-  check(ucp_worker_create(context.handle, &params, &worker), "creating a worker");
-  return worker;
-}
-
-pollfd events_of(ucp_worker_h worker) {
-  int fd = -1;
-  ucp_worker_get_efd(worker, &fd);
-  return {fd, POLLIN};
-}
 
 }  // namespace
 
@@ -51,9 +39,8 @@ std::shared_ptr<Worker> Worker::launch(std::shared_ptr<Context> context, u64 tim
 
 Worker::Worker(std::shared_ptr<Context> context, u64 timeout_ns)
     : context_(std::move(context)),
-      inbound_(create_worker(*context_), ucp_worker_destroy),
-      outbound_(create_worker(*context_), ucp_worker_destroy),
-      endpoints_(outbound_.get(), timeout_ns) {
+      inbound_(context_->create_worker()), endpoints_(*context_, timeout_ns) {
+  serve_peers(inbound_.get(), *context_);
   ucp_worker_attr_t attributes{.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
   check(ucp_worker_query(inbound_.get(), &attributes), "reading a worker's address");
   address.assign(reinterpret_cast<char*>(attributes.address), attributes.address_length);
@@ -92,7 +79,7 @@ bool Worker::wait_until_stopped(u64 ns) const {
 void Worker::run() {
   for (u64 active_at = 0; !stopping_;) {
     bool active = run_tasks();
-    active |= ucp_worker_progress(outbound_.get()) + ucp_worker_progress(inbound_.get()) > 0;
+    active |= progress();
     // Progress can finish a request and still return zero.
     active |= endpoints_.has_news();
     endpoints_.tend();
@@ -100,7 +87,7 @@ void Worker::run() {
     if (active || endpoints_.has_news()) {
       active_at = now;
     } else if (now - active_at < kSpinNs) {
-      sched_yield();
+      spin_pause();  // A yield would cost a whole time slice on a busy host.
     } else if (!sleep() && now - active_at > kMillisecond) {
       // A stopped peer's queue stays full for as long as it likes.
       std::this_thread::sleep_for(std::chrono::nanoseconds(std::min((now - active_at) / 8, 2 * kMillisecond)));
@@ -110,10 +97,16 @@ void Worker::run() {
   run_tasks();
   endpoints_.close_all();
   for (u64 deadline = steady_ns() + kCloseNs; endpoints_.busy() && steady_ns() < deadline; endpoints_.tend()) {
-    ucp_worker_progress(outbound_.get());
+    progress();
   }
-  outbound_.reset(), inbound_.reset();
   endpoints_.abandon();
+  inbound_.reset();
+}
+
+bool Worker::progress() {
+  unsigned events = ucp_worker_progress(inbound_.get());
+  for (const auto& outbound : endpoints_.workers()) events += ucp_worker_progress(outbound.get());
+  return events > 0;
 }
 
 bool Worker::run_tasks() {
@@ -129,9 +122,13 @@ bool Worker::run_tasks() {
 }
 
 bool Worker::sleep() {
-  if (ucp_worker_arm(outbound_.get()) != UCS_OK || ucp_worker_arm(inbound_.get()) != UCS_OK) return false;
-  pollfd watched[] = {{wakeup_fd_, POLLIN}, events_of(outbound_.get()), events_of(inbound_.get())};
-  poll(watched, std::size(watched), endpoints_.busy() ? kTendMilliseconds : -1);
+  std::vector<pollfd> watched{{wakeup_fd_, POLLIN}};
+  auto watch = [&](const auto& worker) {
+    pollfd& events = watched.emplace_back(-1, POLLIN);
+    return ucp_worker_get_efd(worker.get(), &events.fd) == UCS_OK && ucp_worker_arm(worker.get()) == UCS_OK;
+  };
+  if (!watch(inbound_) || !std::ranges::all_of(endpoints_.workers(), watch)) return false;
+  poll(watched.data(), watched.size(), endpoints_.busy() ? kTendMilliseconds : -1);
   if (eventfd_t count; watched[0].revents) eventfd_read(wakeup_fd_, &count);
   return true;
 }

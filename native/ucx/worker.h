@@ -1,6 +1,6 @@
 // A progress thread, which sleeps while there is nothing to do. Every method is thread-safe.
 //
-// It drives two UCP workers: one that peers connect to, and one that connects to peers. On a single one UCX would pair
+// Peers connect to one UCP worker, and its own endpoints are on another. On a single one UCX would pair
 // our endpoint to a peer with the peer's endpoint to us, and closing either would fail the other's transfers.
 #pragma once
 
@@ -32,14 +32,14 @@ class Worker {
   std::string address;
 
  private:
-  using Handle = std::unique_ptr<ucp_worker, decltype(&ucp_worker_destroy)>;
   void run();
+  bool progress();
   bool run_tasks();
   // False if UCX has work that no event would announce.
   bool sleep();
 
   const std::shared_ptr<Context> context_;
-  Handle inbound_, outbound_;
+  std::shared_ptr<ucp_worker> inbound_;
   Endpoints endpoints_;
   int wakeup_fd_;
   std::mutex mutex_;

@@ -6,6 +6,7 @@ It trusts every address, size and key. A failure of UCX, or a closed pool, raise
 from collections.abc import Sequence
 
 CANCELED: int
+REFUSED: int
 TIMED_OUT: int
 
 def configuration() -> str:

@@ -161,7 +161,7 @@ def test_children_forked_from_a_busy_parent_work_and_leave_it_working(start_node
         codes = set()
         for number in range(20):
             if not (child := os.fork()):
-                right = round_trip(f"child{number}") and cache.transport == sys.argv[2]
+                right = round_trip(f"child{number}") and cache.transport == sys.argv[2].replace("ucx", "shm")
                 cache.close()
                 os._exit(0 if right else 1)
             codes.add(os.waitpid(child, 0)[1])

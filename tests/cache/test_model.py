@@ -1,4 +1,4 @@
-"""The store against a dictionary, through seeded runs of every call on both transports, and kills of the node."""
+"""The store against a dictionary, through seeded runs of every call on every transport, and kills of the node."""
 
 import random
 
@@ -18,12 +18,12 @@ KEYS = [f"key{number}".ljust(length) for number, length in enumerate([4, 60, 64,
 def test_the_store_behaves_like_a_dictionary(start_node, seed, memory, max_keys):
     chance = random.Random(seed)
     evicts = memory < 64 * MIB
-    node = start_node("--max-keys", max_keys, memory=memory)
+    node = start_node("--max-keys", max_keys, "--ucx", memory=memory)
     models = {"": {}, "other": {}}
     clients = [
         (tensorway.connect(node.address, namespace=name, transport=transport, timeout=20), model)
         for name, model in models.items()
-        for transport in ("shm", "tcp")
+        for transport in ("shm", "tcp", "ucx")
     ]
 
     for step in range(2500):

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import platform
 from collections.abc import Iterator
@@ -8,14 +9,16 @@ import typer
 from tensorway import _native, host, settings
 from tensorway.cache import sizing
 from tensorway.cache.client import connect
-from tensorway.cache.link import MAX_COPY_THREADS
+from tensorway.cache.link import MAX_COPY_THREADS, Link
 from tensorway.cache.memory_file import FILE_NAME
 from tensorway.cache.messages import SOCKET_NAME
 from tensorway.cli.common import AddressOption, JsonOption, print_json
-from tensorway.errors import AuthenticationError, TensorwayError, UnavailableError
+from tensorway.errors import AuthenticationError, MissingExtraError, TensorwayError, UnavailableError
 from tensorway.net import sockets
 from tensorway.net.address import parse_cache_address
 from tensorway.net.token import find_token, is_exposed, token_file, token_source
+from tensorway.ucx import lanes
+from tensorway.ucx.workers import Workers
 from tensorway.units import GIB, format_size
 
 
@@ -30,7 +33,7 @@ def doctor(address: AddressOption = None, as_json: JsonOption = False) -> None:
     """Check this host, the token and the node. Each fault comes with its remedy. Exits 1 if a check fails."""
     if address is not None:
         parse_cache_address(address)
-    findings = [_shared_memory(), *_abandoned_memory(), _cpu(), _token(), *_node(address)]
+    findings = [_shared_memory(), *_abandoned_memory(), _cpu(), _token(), *_ucx(), *_node(address)]
     if as_json:
         print_json([finding._asdict() for finding in findings])
     else:
@@ -91,6 +94,32 @@ def _token() -> Finding:
     return Finding("token", "ok", f"It comes from {token_source()}.")
 
 
+def _ucx() -> Iterator[Finding]:
+    devices = lanes.rdma_devices()
+    unused = f"This host has the RDMA devices {', '.join(devices)}, which Tensorway would not use."
+    try:
+        workers = Workers(1, timeout=1)
+    except MissingExtraError as error:
+        if devices:
+            yield Finding("ucx", "warn", unused, "Install UCX 1.19 or later with its RDMA modules.")
+        else:
+            yield Finding("ucx", "ok", f"It is not installed, and only RDMA needs it. The extra is '{error.args[1]}'.")
+        return
+    except TensorwayError as error:
+        yield _from_error("ucx", "warn", error)
+        return
+    workers.close()
+    yield Finding("ucx", "ok", f"{workers.library}, with the lanes {', '.join(workers.lanes)}.")
+    if devices and not lanes.uses_rdma(workers.lanes):
+        remedy = "See that their ports are up ('ibstat'), and that UCX_TLS and UCX_NET_DEVICES allow them."
+        if not workers.library.has_rdma:
+            remedy = "That UCX has no RDMA modules. Install the system's or conda-forge's, or set TENSORWAY_UCX_DIR."
+        yield Finding("ucx", "warn", unused, remedy)
+    if any(lane.startswith("tcp/") and lane != "tcp/lo" for lane in workers.lanes):
+        detail = "Whoever reaches UCX's TCP ports can read and write this process's memory."
+        yield Finding("ucx", "warn", detail, "Keep them on a trusted network, or take tcp out of UCX_TLS.")
+
+
 def _node(address: str | None) -> Iterator[Finding]:
     try:
         with connect(address, transport="tcp") as cache:
@@ -105,6 +134,12 @@ def _node(address: str | None) -> Iterator[Finding]:
         yield Finding("transport", "ok", "This process can share the node's memory.")
     except UnavailableError as error:
         yield _from_error("transport", "warn", error)
+    if "ucx" in stats["transports"]:
+        try:
+            with contextlib.closing(Link(address, transport="ucx", timeout=10)) as link:
+                yield Finding("transport", "ok", f"UCX reaches the node over {', '.join(link.lanes())}.")
+        except TensorwayError as error:
+            yield _from_error("transport", "warn", error)
 
 
 def _from_error(check: str, level: Literal["warn", "fail"], error: TensorwayError) -> Finding:

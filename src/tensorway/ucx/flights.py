@@ -86,11 +86,13 @@ class Flights:
     def _explain(self, status: int) -> str:
         from tensorway import _ucx
 
+        if status == _ucx.REFUSED:
+            return "the peer has closed that region. Ask it for another."
         if status == _ucx.CANCELED:
             cause = "the pool was closed" if self._workers.closed else "the peer was removed"
         elif status == _ucx.TIMED_OUT:
             cause = f"no progress for {self._timeout:g} s; see whether the peer is stopped"
         else:
-            lanes = ", ".join(self._workers.lanes)
-            cause = f"{_ucx.status_text(status)}; see whether the peer is alive, and on one of the lanes {lanes}"
+            ours = ", ".join(self._workers.lanes)
+            cause = f"{_ucx.status_text(status)}; see whether the peer is alive, and on one of the lanes {ours}"
         return f"{cause}. Some of its bytes may still land."

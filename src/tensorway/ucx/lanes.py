@@ -22,7 +22,8 @@ def settings_for(configuration: str) -> dict[str, str]:
     chosen = re.search(r"^UCX_TLS=(.*)$", configuration, re.MULTILINE)
     transports = without_unnamed_tcp(chosen[1] if chosen else "all")
     named = set(re.findall(r"\w+", transports))
-    settings = {"TLS": transports}
+    # In UCX's rendezvous protocols the peer moves the bytes, and could do so after we have reused the memory.
+    settings = {"TLS": transports,  "PROTOS": "^get/rndv,put/rndv"}
     for names, tuning in _TUNING.items():
         if named.isdisjoint(names) == transports.startswith("^"):
             settings |= {name: value for name, value in tuning.items() if f"UCX_{name}" not in os.environ}

@@ -39,7 +39,7 @@ def cache(
     ] = "512MiB",
     rounds: Annotated[int, typer.Option(min=1, metavar="COUNT", help="Timed rounds, after one to warm up.")] = 5,
     transport: Annotated[
-        str | None, typer.Option(metavar="shm|tcp", help="Default: each that the node offers.")
+        str | None, typer.Option(metavar="shm|tcp|ucx", help="Default: shm where it works, and tcp.")
     ] = None,
     address: Annotated[
         str | None,

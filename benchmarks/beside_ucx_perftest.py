@@ -1,0 +1,76 @@
+"""write_many of 16 x 72 KiB beside ucx_perftest's put bandwidth, in turns; then an idle pool's CPU time.
+
+Both run on the same UCX, with the same lane and settings, and write one buffer again and again. Set UCX_TLS and
+UCX_NET_DEVICES to choose the lane, and TENSORWAY_UCX_DIR to choose the UCX.
+"""
+
+import os
+import socket
+import statistics
+import subprocess
+import time
+
+from tensorway.bench import ucx as bench
+from tensorway.bench.cache import Shape
+from tensorway.cli.common import print_table
+from tensorway.ucx import lanes, library
+from tensorway.units import KIB
+
+SHAPE = Shape(16, 72 * KIB)
+ROUNDS = 9
+DEPTH = 8
+IDLE_SECONDS = 25.0  # longer than UCX's keep-alive interval
+PERFTEST_BYTES = 1 << 30
+
+
+def perftest(message_bytes: int) -> float:
+    """GB/s, with as many bytes in flight as the pool has."""
+    from tensorway import _ucx
+
+    folder = library.load().folder
+    settings = {f"UCX_{name}": value for name, value in lanes.settings_for(_ucx.configuration()).items()}
+    environment = {**os.environ, **settings, "LD_LIBRARY_PATH": str(folder), "UCX_WARN_UNUSED_ENV_VARS": "n"}
+    # Ordinary memory, as the pool is given. In a segment that UCX shares, a put on one host is a plain memcpy.
+    environment.setdefault("UCX_ALLOC_PRIO", "mmap")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    command = [str(folder.parent / "bin" / "ucx_perftest"), "-p", port]
+    count, depth = PERFTEST_BYTES // message_bytes, DEPTH * SHAPE.size // message_bytes
+    test = f"-t ucp_put_bw -s {message_bytes} -n {count} -w {count // 10} -O {depth} -e -f -v".split()
+    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as server:
+        try:
+            for _ in range(50):
+                time.sleep(0.1)
+                client = subprocess.run([*command, "127.0.0.1", *test], env=environment, capture_output=True, text=True)
+                if client.returncode == 0:
+                    # The overall bandwidth, in MiB/s.
+                    return float(client.stdout.splitlines()[-1].split(",")[5]) * 2**20 / 1e9
+            raise SystemExit(f"ucx_perftest failed: {client.stdout}{client.stderr}")
+        finally:
+            server.kill()
+
+
+def main() -> None:
+    with bench.local_target() as target:
+        writer = bench.Writer(target, SHAPE.size, workers=1)
+        writer.prepare(SHAPE)
+        rounds = [
+            (writer.gb_per_second(0.5, DEPTH), perftest(SHAPE.value_bytes), perftest(SHAPE.size)) for _ in range(ROUNDS)
+        ]
+        writer.check()
+        print(f"{library.load()}, over {', '.join(writer.pool.lanes('target'))}")
+        names = (f"write_many, {SHAPE}", "ucx_perftest, one piece a put", "ucx_perftest, the batch in one put")
+        rows = [("", "GB/s", "range", "write_many over it")]
+        for name, speeds in zip(names, zip(*rounds, strict=True), strict=True):
+            ratio = statistics.median(ours / speed for (ours, *_), speed in zip(rounds, speeds, strict=True))
+            rows.append((name, f"{statistics.median(speeds):.2f}", f"{min(speeds):.2f}-{max(speeds):.2f}", f"{ratio:.2f}"))
+        print_table(rows)
+
+        before = time.process_time()
+        time.sleep(IDLE_SECONDS)
+        print(f"idle and connected: {(time.process_time() - before) / IDLE_SECONDS:.4%} of a core")
+        writer.pool.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+// Our own active messages.
+//
+// TCP has no one-sided transfers, and UCX's emulation of them aborts the target if the other end dies at the wrong
+// moment (seen in 1.19; 1.22 has the same code). So on that lane a transfer is a series of kWrite or kRead messages,
+// each of which gets a kAnswer. The target can then check the range too.
+#pragma once
+
+#include "ucx/context.h"
+
+namespace tensorway::ucx {
+
+enum Message : unsigned { kGoodbye = 1, kWrite, kRead, kAnswer };
+
+// With UCX's headers it fits one segment of the TCP lane, as src/tensorway/ucx/lanes.py sets it.
+constexpr u64 kMaxMessageBytes = 255 * kKiB;
+
+struct MessageHeader {
+  u64 ticket, part;  // for the sender to recognise the answer
+  u64 region, address, size;
+  u64 refused;
+};
+
+using MessageHandler = ucp_am_recv_callback_t;
+void on_message(ucp_worker_h worker, Message message, MessageHandler handler, void* argument);
+void* send_message(ucp_ep_h to, Message message, const MessageHeader& header, const void* data, u64 count,
+                   ucp_request_param_t param = {});
+// Has a worker that peers connect to serve the context's regions, and close its half of an endpoint when told.
+void serve_peers(ucp_worker_h inbound, Context& context);
+
+// Needs nothing from the peer, and completes the endpoint's requests.
+void* force_close(ucp_ep_h endpoint);
+// For a request whose end is of no interest.
+void let_run(void* request);
+
+}  // namespace tensorway::ucx
