@@ -32,5 +32,11 @@ def config_dir() -> Path:
     return path_variable("HOME") or platformdirs.user_config_path("tensorway")
 
 
+def data_dir() -> Path:
+    import platformdirs
+
+    return path_variable("HOME") or platformdirs.user_data_path("tensorway")
+
+
 def default_state_dir(port: int | str) -> Path:
     return SHARED_MEMORY_DIR / f"tensorway-{os.geteuid()}-{port}"

@@ -1,0 +1,3 @@
+from tensorway.runs import HardwareInfo
+
+__all__ = ["HardwareInfo"]

@@ -1,0 +1,3 @@
+from tensorway.runs import ModelInfo
+
+__all__ = ["ModelInfo"]

@@ -1,0 +1,3 @@
+from tensorway.runs import SoftwareInfo
+
+__all__ = ["SoftwareInfo"]

@@ -1,0 +1,3 @@
+from tensorway.runs import StorageInfo
+
+__all__ = ["StorageInfo"]

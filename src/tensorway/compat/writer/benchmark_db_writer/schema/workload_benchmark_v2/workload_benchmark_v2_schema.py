@@ -1,0 +1,3 @@
+from tensorway.runs import Run
+
+WorkloadBenchmarkV2Schema = Run

@@ -1,0 +1,217 @@
+"""Turns what callers pass into what is stored, or says which fields cannot be right."""
+
+import dataclasses
+import decimal
+import functools
+import json
+import math
+import numbers
+import reprlib
+from collections.abc import Callable, Mapping
+from datetime import UTC, date, datetime
+from typing import Any, TypeVar
+
+from tensorway.runs import metrics
+from tensorway.runs.context import current_user
+from tensorway.runs.errors import InvalidRowError
+from tensorway.runs.names import KEYWORD_OF
+from tensorway.runs.redact import redact
+from tensorway.runs.schema import RUNS, Row, Run, table_of
+from tensorway.units import MIB, format_size
+
+MAX_ID_CHARACTERS = 256
+MAX_TEXT_CHARACTERS = 4 * MIB
+
+R = TypeVar("R", bound=Row)
+
+_IDS = frozenset(["run_id", "model_id", "hardware_id", "software_id", "storage_id", "experiment_id"])
+_NEEDED_IN_A_RUN = ("run_id", "model_id", "hardware_id", "software_id", "hardware_num_chips", "result_success")
+# What callers pass for "not measured".
+_UNKNOWN = {"metrics_tokens_per_second": (1, -1), "metrics_e2e_time": (0,), "metrics_step_time": (0,)}
+_TRUTHS = {
+    **dict.fromkeys(["true", "t", "yes", "y", "1", "success", "succeeded", "ok", "pass", "passed", "wahr"], True),
+    **dict.fromkeys(["false", "f", "no", "n", "0", "failure", "failed", "fail", "aborted", "falsch"], False),
+}
+
+
+class _BadValueError(Exception):
+    """The rest of a sentence that starts with the field and its value."""
+
+
+def clean(row: R) -> R:
+    """Returns a copy with plain types, no secrets and the time of writing. One error names every bad field."""
+    table = table_of(type(row))
+    values, problems = {}, []
+    for name, kind in table.columns.items():
+        value = getattr(row, name)
+        try:
+            values[name] = None if value is None else _convert(name, kind, value)
+        except _BadValueError as problem:
+            problems.append(f"{_label(name)} is {reprlib.repr(value)}, {problem}")
+    for name in _NEEDED_IN_A_RUN if table is RUNS else (table.key,):
+        if name in values and values[name] in (None, ""):
+            problems.append(f"{_label(name)} is missing.")
+    if problems:
+        raise InvalidRowError(" ".join(problems))
+    values["update_timestamp"] = values["update_timestamp"] or datetime.now(UTC)
+    values["update_person_ldap"] = values["update_person_ldap"] or current_user()
+    cleaned: R = table.make(values)
+    if isinstance(cleaned, Run):
+        cleaned.named_metrics = _numbers_in(cleaned.metrics_other) | (cleaned.named_metrics or {}) or None
+    return cleaned
+
+
+def clean_value(name: str, kind: type, value: object) -> Any:
+    """One field as it would be stored, so that a query finds what the same value wrote."""
+    try:
+        return None if value is None else _convert(name, kind, value)
+    except _BadValueError as problem:
+        raise InvalidRowError(f"{name} is {reprlib.repr(value)}, {problem}") from None
+
+
+def _label(name: str) -> str:
+    keyword = KEYWORD_OF.get(name, name)
+    return name if keyword in name else f"{name} ({keyword})"
+
+
+def _convert(name: str, kind: type, value: Any) -> Any:
+    if getattr(value, "ndim", None) == 0:  # A scalar of NumPy, torch or JAX.
+        value = value.item()
+    if name in _IDS:
+        return _identifier(value)
+    if kind is str:
+        text = _text(value)
+        return _redact_short(text) if len(text) < 40 and name != "configs_env" else _redact(name, text)
+    if isinstance(value, str) and not value.strip():
+        return None
+    if name == "named_metrics":
+        return _named_metrics(value)
+    return _quantity(name, kind, value) if kind in (int, float) else _CONVERTERS[kind](value)
+
+
+def _redact(name: str, text: str) -> str:
+    return redact(text, environment=name == "configs_env")
+
+
+# An import repeats the same few short texts in every row.
+_redact_short = functools.lru_cache(maxsize=1024)(redact)
+
+
+def _text(value: object) -> str:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = dataclasses.asdict(value)
+    if isinstance(value, Mapping | list | tuple):
+        try:
+            value = json.dumps(dict(value) if isinstance(value, Mapping) else value, default=str, ensure_ascii=False)
+        except (TypeError, ValueError) as error:
+            raise _BadValueError(f"which JSON cannot hold ({error}).") from None
+    text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise _BadValueError(f"which is over {format_size(MAX_TEXT_CHARACTERS)}. Store a link to it instead.")
+    # PostgreSQL holds no NUL, and UTF-8 none of the surrogates that os.environ has for stray bytes.
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\u0000")
+
+
+def _identifier(value: object) -> str:
+    text = _text(value).strip()
+    if len(text) > MAX_ID_CHARACTERS:
+        raise _BadValueError(f"which is over {MAX_ID_CHARACTERS} characters.")
+    return text
+
+
+def _number(value: Any) -> float:
+    try:
+        if isinstance(value, bool) or not isinstance(value, numbers.Real | decimal.Decimal | str):
+            raise ValueError
+        number = float(value)
+    except (ValueError, OverflowError):
+        raise _BadValueError("which is not a number.") from None
+    if not math.isfinite(number):
+        raise _BadValueError("which is not a finite number. Leave it out if it was not measured.")
+    return number
+
+
+def _quantity(name: str, kind: type, value: Any) -> float | None:
+    number = _number(value)
+    if number in _UNKNOWN.get(name, ()):
+        return None
+    # Frameworks write -1 for "no limit".
+    if number < 0 and not (number == -1 and name in ("max_steps", "max_epochs")):
+        raise _BadValueError("but cannot be negative.")
+    if name == "metrics_mfu" and number > 1:
+        raise _BadValueError(f"but MFU is a fraction from 0 to 1. For {number:g}%, write {number / 100:g}.")
+    if kind is float:
+        return number
+    if number >= 2**63:
+        raise _BadValueError("which is too large.")
+    if name == "hardware_num_nodes":
+        return math.ceil(number)  # Callers divide chips by 8, and half a node still takes a node.
+    if name == "bf_16_tflops":
+        return round(number)  # Data sheets say 989.4.
+    if not number.is_integer():
+        raise _BadValueError("but must be a whole number.")
+    return value if isinstance(value, int) else int(number)
+
+
+def _truth(value: object) -> bool:
+    truth = _TRUTHS.get(str(value).strip().lower())
+    if truth is None:
+        raise _BadValueError("which is neither true nor false.")
+    return truth
+
+
+def _timestamp(value: object) -> datetime:
+    """As everywhere in Python, a datetime with no zone is local time. Text with no zone is UTC."""
+    try:
+        if isinstance(value, datetime):
+            return value.astimezone(UTC)
+        if isinstance(value, str | date):
+            parsed = datetime.fromisoformat(str(value).strip().removesuffix(" UTC"))
+            return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+        return datetime.fromtimestamp(_number(value), UTC)
+    except (ValueError, OverflowError, OSError):
+        raise _BadValueError("which is not a time. Write it like 2025-03-31T14:00:00Z.") from None
+
+
+def _json_object(value: object) -> dict[str, Any]:
+    try:
+        parsed = json.loads(redact(_text(value)))
+        json.dumps(parsed, allow_nan=False)
+    except (ValueError, RecursionError):
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise _BadValueError("which is not a dict that JSON can hold.")
+    return parsed
+
+
+def _named_metrics(value: object) -> dict[str, float]:
+    if not isinstance(value, Mapping):
+        raise _BadValueError("which is not a dict of names and numbers.")
+    named = {}
+    for key, each in value.items():
+        name = _identifier(key)
+        if not name or name in metrics.COLUMNS:
+            raise _BadValueError(f"but the name {name!r} is {'taken by a column' if name else 'empty'}.")
+        try:
+            if each is not None:
+                named[name] = _number(each.item() if getattr(each, "ndim", None) == 0 else each)
+        except _BadValueError as problem:
+            raise _BadValueError(f"where {name!r} is {reprlib.repr(each)}, {problem}") from None
+    return named
+
+
+def _numbers_in(text: str | None) -> dict[str, float]:
+    """The metrics in `metrics_other`, which is free text but mostly a JSON object."""
+    try:
+        parsed = json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        return {}
+    return {
+        _identifier(name): float(value)
+        for name, value in (parsed.items() if isinstance(parsed, dict) else ())
+        if type(value) in (int, float) and abs(value) < 1e300
+        if 0 < len(_text(name).strip()) <= MAX_ID_CHARACTERS and name.strip() not in metrics.COLUMNS
+    }
+
+
+_CONVERTERS: dict[type, Callable[[Any], Any]] = {bool: _truth, datetime: _timestamp, dict: _json_object}

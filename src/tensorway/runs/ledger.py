@@ -1,0 +1,175 @@
+"""The ledger as programs see it."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+import sqlalchemy as sa
+
+from tensorway.errors import MissingExtraError, UsageError, VersionError
+from tensorway.runs import bigquery_settings, spool
+from tensorway.runs.bigquery_settings import BigQuery
+from tensorway.runs.clean import clean, clean_value
+from tensorway.runs.database import Database
+from tensorway.runs.errors import BigQueryError, LedgerDownError, UnknownIdError
+from tensorway.runs.results import PushReport, Receipt, logger
+from tensorway.runs.schema import REAL, RUNS, TEST, Place, Row, Run, table_of
+from tensorway.runs.store import Store
+from tensorway.runs.tables import outbox
+from tensorway.units import check_seconds
+
+R = TypeVar("R", bound=Row)
+
+# How long a write waits on BigQuery. Its rows are safe in the outbox by then.
+WRITE_PATIENCE_SECONDS = 15.0
+
+
+class Ledger:
+    """Runs, and the models, hardware, software and storage that they name.
+
+    `url` is a file's path, sqlite:///PATH or postgresql://...; the default is TENSORWAY_RUNS, then a file in the
+    user's data folder. A ledger sees one place: the real one, the one for tests, or the PROJECT.DATASET in `place`.
+    `bigquery` defaults to what TENSORWAY_BIGQUERY says. Nothing is opened until it is needed, or stays open after.
+    """
+
+    def __init__(
+        self,
+        url: str | os.PathLike[str] | None = None,
+        *,
+        is_test: bool = False,
+        place: str | None = None,
+        bigquery: BigQuery | None = None,
+    ) -> None:
+        if is_test and place:
+            raise UsageError("Test runs have a place of their own. Ask for them or for a place, not for both.")
+        where = Place.parse(place, name="The place") if place else TEST if is_test else REAL
+        self._store = Store(Database(url), where)
+        self._bigquery = bigquery or bigquery_settings.from_environment()
+
+    def __repr__(self) -> str:
+        return f"<Ledger {self._name}>"
+
+    def write(self, rows: Iterable[Row]) -> Receipt:
+        """Stores all the rows or none. If it returns they are on disk, and the receipt says where.
+
+        A run whose id is there is not stored again, and raises if it differs. Any other row replaces the one with its
+        id. While PostgreSQL is down, rows are kept on this host for `push`. If BigQuery is configured, they are
+        pushed too; a fault there is in the receipt, and leaves them in the outbox.
+        """
+        cleaned = [clean(row) for row in rows]
+        ids = [table_of(type(row)).id_of(row) for row in cleaned]
+        try:
+            added = self._add(self._store, cleaned)
+        except LedgerDownError as error:
+            path = spool.keep(self._store.database.name, self._store.place, cleaned)
+            return Receipt(ids=ids, added=len(ids), where=str(path), outage=str(error))
+        report = None
+        if self._bigquery:
+            report = PushReport()
+            try:
+                self._push(self._bigquery, report, WRITE_PATIENCE_SECONDS, brief=True)
+            except Exception as error:  # The rows are stored, and raising would tell the caller otherwise.
+                report.problems.append(f"The push failed: {error}")
+                report.waiting = max(report.waiting, added)
+        return Receipt(ids=ids, added=added, where=self._name, push=report)
+
+    def query(self, row_type: type[R], /, **where: object) -> list[R]:
+        """The rows of that type whose fields equal `where`, oldest first. An unknown field is a KeyError."""
+        table = table_of(row_type)
+        if unknown := [name for name in where if name not in table.columns]:
+            raise KeyError(f"{table.name} has no field {', '.join(map(repr, unknown))}")
+        wanted = {name: clean_value(name, table.columns[name], value) for name, value in where.items()}
+        # PostgreSQL cannot compare JSON.
+        in_sql = {name: value for name, value in wanted.items() if table.columns[name] is not dict}
+        rows = list(self._store.select(table, in_sql))
+        if not rows and table is not RUNS and self._try_to_pull(self._store):
+            rows = list(self._store.select(table, in_sql))
+        return [row for row in rows if all(getattr(row, name) == wanted[name] for name in wanted.keys() - in_sql)]
+
+    def get(self, run_id: str) -> Run:
+        """The run with this id, or the only one whose id starts so."""
+        return self._store.find(clean_value("run_id", str, run_id))
+
+    def exclude(self, run_id: str, *, reason: str | None = "excluded") -> None:
+        """Leaves a run out of comparisons. A `reason` of None takes it back in."""
+        text = None if reason is None else clean_value("excluded", str, reason) or "excluded"
+        self._store.exclude(self.get(run_id).run_id, text)
+
+    def push(self, *, timeout: float = 120.0) -> PushReport:
+        """Stores the writes that waited for PostgreSQL, then sends the outbox, of every place, to BigQuery.
+
+        A passing fault is retried for `timeout` seconds. What is not accepted stays, and is in the report's `problems`.
+        """
+        patience = check_seconds(timeout, name="timeout")
+        if self._store.database.file:
+            self._need_bigquery()
+        report = PushReport()
+        self._recover(report)
+        if self._bigquery:
+            self._push(self._bigquery, report, patience, brief=False)
+        else:
+            report.notes.append("BigQuery is not configured, so nothing went there.")
+        return report
+
+    def pull(self, *, timeout: float = 120.0) -> int:
+        """Brings the registered ids from BigQuery, and returns how many were new or newer. Bad rows are logged."""
+        return self._pull(self._store, self._need_bigquery(), check_seconds(timeout, name="timeout"))
+
+    @property
+    def _name(self) -> str:
+        place = self._store.place
+        return self._store.database.name + ("" if place == REAL else " (test runs)" if place == TEST else f" ({place})")
+
+    def _need_bigquery(self) -> BigQuery:
+        if self._bigquery is None:
+            raise UsageError("BigQuery is not configured. Set TENSORWAY_BIGQUERY to your PROJECT.DATASET.")
+        return self._bigquery
+
+    def _add(self, store: Store, rows: Sequence[Row]) -> int:
+        try:
+            return store.add(rows)
+        except UnknownIdError:
+            if not self._try_to_pull(store):
+                raise
+        return store.add(rows)
+
+    def _try_to_pull(self, store: Store) -> bool:
+        """A job in a fresh container has an empty ledger, while its team's ids are in BigQuery."""
+        try:
+            return bool(self._bigquery and self._pull(store, self._bigquery, WRITE_PATIENCE_SECONDS))
+        except (BigQueryError, MissingExtraError) as error:
+            logger.warning("The ids in BigQuery could not be looked up. %s", error)
+            return False
+
+    def _pull(self, store: Store, config: BigQuery, patience: float) -> int:
+        from tensorway.runs.push import pull
+
+        pulled, problems = pull(store, config, patience)
+        for problem in problems:
+            logger.warning("%s", problem)
+        return pulled
+
+    def _push(self, config: BigQuery, report: PushReport, patience: float, *, brief: bool) -> None:
+        from tensorway.runs.push import push
+
+        push(self._store.database, config, report, patience, brief=brief)
+        with self._store.database.reading() as connection:
+            report.waiting = connection.scalar(sa.select(sa.func.count()).select_from(outbox)) or 0
+
+    def _recover(self, report: PushReport) -> None:
+        database = self._store.database
+        for path in spool.waiting(database.name):
+            try:
+                place, rows = spool.read(path)
+                report.recovered += self._add(Store(database, place), rows)
+            except FileNotFoundError:
+                continue  # Another push has just taken it.
+            except (UsageError, VersionError) as error:
+                report.problems.append(f"{path} stays where it is. {error}")
+            else:
+                path.unlink(missing_ok=True)
+
+
+def store_of(ledger: Ledger) -> Store:
+    """For Tensorway's own commands, which ask more of the tables than the public methods offer."""
+    return ledger._store
