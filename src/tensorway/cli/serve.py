@@ -46,16 +46,23 @@ def serve(
             help="On a clean stop, keep the values for the next node.",
         ),
     ] = False,
+    allow_path: Annotated[
+        list[str] | None,
+        typer.Option(metavar="DIR", help="Let sync and rm work inside this folder. Repeatable. Default: no files."),
+    ] = None,
 ) -> None:
     """Run a node, until SIGTERM or Ctrl-C."""
     if state_dir == "":
         raise UsageError("--state-dir is empty. Give it a folder, or leave it out.")
+    if "" in (allow_path or ()):
+        raise UsageError("--allow-path is empty. Give it a folder, or leave it out.")
     options = NodeOptions(
         listen=parse_address(listen, name="--listen", any_port=True),
         memory_bytes=None if memory is None else parse_size(memory, name="--memory"),
         max_keys=max_keys,
         state_dir=settings.typed_path(state_dir) if state_dir else None,
         keep_memory=keep_memory,
+        allow_paths=[settings.typed_path(folder) for folder in allow_path or ()],
     )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     run_node(options, lambda address: print(f"tensorway node ready on {address}", flush=True))

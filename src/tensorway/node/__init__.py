@@ -1,1 +1,1 @@
-"""The process that hosts the cache."""
+"""The process that hosts the cache and sync."""

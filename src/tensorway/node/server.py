@@ -18,10 +18,10 @@ from tensorway.cache.messages import SOCKET_NAME
 from tensorway.cache.service import CacheService
 from tensorway.errors import NodeError
 from tensorway.net import sockets
-from tensorway.net.acceptor import MAX_STRANGERS, Acceptor
+from tensorway.net.acceptor import MAX_STRANGERS, Acceptor, Guest
 from tensorway.net.address import Address
 from tensorway.net.token import ensure_token
-from tensorway.node import state_dir
+from tensorway.node import state_dir, sync_service
 from tensorway.units import format_size
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ class NodeOptions:
     max_keys: int | None = None
     state_dir: Path | None = None
     keep_memory: bool = False
+    allow_paths: Sequence[Path] = ()
     # Nothing of it has a name in the file system, so nothing can be left behind.
     private: bool = False
 
@@ -41,6 +42,7 @@ class NodeOptions:
 def run_node(options: NodeOptions, on_ready: Callable[[Address], None], *, stop_fds: Sequence[int] = ()) -> None:
     """Serves until SIGTERM or SIGINT, or until one of `stop_fds` is readable. Call it on the main thread."""
     sizing.check_limits(options.memory_bytes, options.max_keys)
+    sync_folders = sync_service.check_folders(options.allow_paths)
     _raise_descriptor_limit()
     _native.set_copy_threads(host.cpu_allowance())
     with contextlib.ExitStack() as stack:
@@ -60,6 +62,12 @@ def run_node(options: NodeOptions, on_ready: Callable[[Address], None], *, stop_
         token = ensure_token()
         service = CacheService(memory, socket_path)
         stack.callback(service.stop)
+        syncs = sync_service.SyncService(sync_folders)
+        stack.callback(syncs.stop)
+
+        def admit(guest: Guest) -> None:
+            (syncs if sync_service.is_for_sync(guest) else service).admit(guest)
+
         with _explaining_listen_errors(address):
             for listener in (unix, tcp):
                 listener.listen(socket.SOMAXCONN)
@@ -72,7 +80,7 @@ def run_node(options: NodeOptions, on_ready: Callable[[Address], None], *, stop_
         )
         on_ready(address)
         keep = memory.path is not None  # if it crashes
-        Acceptor([tcp, unix], token, service.admit).run([signalled, *stop_fds])
+        Acceptor([tcp, unix], token, admit).run([signalled, *stop_fds])
         keep = options.keep_memory
 
 

@@ -1,0 +1,65 @@
+"""Forks a process for each sync connection that the node passes on standard input, and ends them all with the node.
+
+The node has threads and cannot fork safely, and a new interpreter would cost each sync a tenth of a second.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import signal
+import socket
+import sys
+import traceback
+
+from tensorway.sync import agent
+from tensorway.sync.channel import PREAMBLE, frame
+from tensorway.sync.messages import Failed
+
+MAX_SESSIONS = 256
+
+
+def main() -> None:
+    allowed = [os.fsencode(folder) for folder in sys.argv[1:]]
+    for module in ("kernel", "receiver", "removal"):
+        importlib.import_module(f"tensorway.sync.{module}")
+    gc.freeze()
+    sessions: set[int] = set()
+
+    def reap(*_: object) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while pid := os.waitpid(-1, os.WNOHANG)[0]:
+                sessions.discard(pid)
+
+    signal.signal(signal.SIGCHLD, reap)
+    line = socket.socket(fileno=0)
+    while fds := socket.recv_fds(line, 1, 1)[1]:
+        # Held off until the child is counted, which it must be before it is reaped.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+        with contextlib.suppress(OSError):
+            if len(sessions) >= MAX_SESSIONS:
+                os.write(fds[0], PREAMBLE + frame(Failed(f"The node is busy with {MAX_SESSIONS} syncs. Try later.")))
+            elif pid := os.fork():
+                sessions.add(pid)
+            else:
+                _run_session(line, fds[0], allowed)
+        os.close(fds[0])
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+    # A sync is safe against this at any moment.
+    for pid in list(sessions):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def _run_session(line: socket.socket, fd: int, allowed: list[bytes]) -> None:
+    try:
+        line.close()
+        agent.serve_in_node(fd, allowed)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,294 @@
+"""Checksummed messages over a socket or a pair of pipes, with a bound on every wait."""
+
+import contextlib
+import os
+import select
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable
+from typing import Self, TypeVar
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from tensorway.sync.errors import LostError, SyncError, printable
+from tensorway.sync.messages import PIECE_BYTES, VERSION, AnyMessage, Beat, Failed, Message
+
+MAGIC = b"\0TWSYNC\0"
+PREAMBLE = MAGIC + struct.pack("<I", VERSION)
+MAX_BODY_BYTES = 8 << 20
+_MAX_BACKLOG_BYTES = 32 << 20
+_MAX_BANNER_BYTES = 64 << 10
+_READ_BYTES = 64 << 10
+_PROGRESS_SECONDS = 0.25
+# A wait is counted in slices, so that a process that was itself suspended does not blame its peer.
+_SLICES = 4
+
+# The sizes of the body and of the payload, and a checksum over both.
+_HEADER = struct.Struct("<IIQ")
+_decode = msgspec.msgpack.Decoder(AnyMessage).decode
+
+Kind = TypeVar("Kind", bound=Message)
+
+
+class PeerFailedError(SyncError):
+    """The other end gave up, for the reason given."""
+
+
+def frame(message: Message, payload: bytes | memoryview = b"") -> bytes:
+    """All that goes before the payload."""
+    body = msgspec.msgpack.encode(message)
+    return _HEADER.pack(len(body), len(payload), xxh3_64_intdigest(payload, xxh3_64_intdigest(body))) + body
+
+
+class Channel:
+    """Owns its descriptors. One thread uses it, and one of its own sends beats."""
+
+    def __init__(self, read_fd: int, write_fd: int, *, peer: str, timeout: float) -> None:
+        self.peer = peer
+        self.timeout = timeout
+        self.wire_bytes = 0
+        # Sent as each beat if `leads`, and otherwise updated from the peer's.
+        self.meter = Beat()
+        # The leading end reads ahead while it writes, so that the two never both wait to write.
+        self.leads = False
+        # Set while another thread does the reading, and so hears whether the peer is alive.
+        self.patient_writes = False
+        # The channel of whoever ordered this one, if that is not its peer.
+        self.witness: Channel | None = None
+        self.payload = memoryview(b"")
+        self.on_close: Callable[[], object] = lambda: None
+        self._read_fd, self._write_fd = read_fd, write_fd
+        self._buffer = memoryview(b"")
+        self._inbox = bytearray()
+        self._greeted = self._ended = self._closed = self._beat_due = False
+        self._preamble = PREAMBLE
+        self._writing = threading.Lock()
+        self._beat_seconds = timeout / _SLICES
+        self._retimed = threading.Event()
+        os.set_blocking(read_fd, False)
+        os.set_blocking(write_fd, False)
+        threading.Thread(target=self._beat, name="tensorway-sync-beat", daemon=True).start()
+
+    def pace(self, timeout: float, *, progress: bool = False) -> None:
+        self.timeout = timeout
+        self._beat_seconds = min(timeout / _SLICES, _PROGRESS_SECONDS if progress else 5.0)
+        self._retimed.set()
+
+    def send(self, message: Message, payload: bytes | memoryview = b"") -> None:
+        if self.leads:
+            self.check()
+        with self._writing:
+            head = frame(message, payload)
+            if self._beat_due:
+                head, self._beat_due = frame(self.meter) + head, False
+            self._write(head, payload, read_ahead=self.leads)
+
+    def receive(self) -> Message:
+        """The next message that is not a beat. Its `payload` is good until the next call."""
+        while isinstance(message := self._next(), Beat):
+            if not self.leads:
+                self.meter.done_bytes, self.meter.total_bytes = message.done_bytes, message.total_bytes
+                self.meter.queued = message.queued
+        if isinstance(message, Failed):
+            raise PeerFailedError(printable(message.reason))
+        return message
+
+    def expect(self, kind: type[Kind]) -> Kind:
+        message = self.receive()
+        if not isinstance(message, kind):
+            raise self.violation(f"{type(message).__name__} out of turn")
+        return message
+
+    def check(self) -> None:
+        """Reads what has come, without waiting. Raises if the peer has hung up."""
+        while self._take_in():
+            if len(self._inbox) > _MAX_BACKLOG_BYTES:
+                raise self.violation("more than was asked for")
+        if self._ended or (self.witness and self.witness.has_hung_up()):
+            raise self._hung_up()
+
+    def has_hung_up(self) -> bool:
+        return bool(self._poll({self._read_fd: select.POLLRDHUP}, 0))
+
+    def violation(self, what: str) -> SyncError:
+        return SyncError(f"{self.peer} sent {what}. Install the same release of Tensorway on both ends.")
+
+    def say_last(self, message: Message) -> None:
+        """Sends a last message, and reads on for a while: closing with bytes unread could reset it away."""
+        with contextlib.suppress(LostError):
+            with self._writing:
+                self._write(frame(message), b"", read_ahead=False)
+                self._beat_seconds = threading.TIMEOUT_MAX
+                if not self._shut_down(socket.SHUT_WR):
+                    return
+            deadline = time.monotonic() + min(self.timeout, 5.0)
+            while not self._ended and self._poll({self._read_fd: select.POLLIN}, deadline - time.monotonic()):
+                self._take_in()
+                self._inbox.clear()
+                if time.monotonic() > deadline:
+                    return
+
+    def interrupt(self) -> None:
+        """Ends the wait of another thread."""
+        self._shut_down(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self._retimed.set()
+        # A forked child of the caller may hold a copy of the socket.
+        self.interrupt()
+        with self._writing:
+            for fd in {self._read_fd, self._write_fd}:
+                os.close(fd)
+        self.on_close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _shut_down(self, how: int) -> bool:
+        if self._read_fd != self._write_fd:
+            return False
+        sock = socket.socket(fileno=self._write_fd)
+        with contextlib.suppress(OSError):
+            sock.shutdown(how)
+        sock.detach()
+        return True
+
+    def _beat(self) -> None:
+        while not self._closed:
+            if self._retimed.wait(min(self._beat_seconds, threading.TIMEOUT_MAX)):
+                self._retimed.clear()
+            elif not self._writing.acquire(blocking=False):
+                self._beat_due = True
+            else:
+                try:
+                    if not self._closed and self._poll({self._write_fd: select.POLLOUT}, 0):
+                        self._write(frame(self.meter), b"", read_ahead=False)
+                except LostError:
+                    return
+                finally:
+                    self._writing.release()
+
+    def _write(self, head: bytes, payload: bytes | memoryview, *, read_ahead: bool) -> None:
+        parts = [memoryview(self._preamble + head if self._preamble else head), memoryview(payload)]
+        self._preamble = b""
+        while parts:
+            try:
+                count = os.writev(self._write_fd, parts)
+            except BlockingIOError:
+                events = {self._write_fd: select.POLLOUT}
+                if read_ahead:
+                    events[self._read_fd] = events.get(self._read_fd, 0) | select.POLLIN
+                if self.patient_writes:
+                    self._poll(events, self.timeout)
+                else:
+                    self._wait(events)
+                if read_ahead:
+                    self.check()
+                continue
+            except OSError:
+                raise self._hung_up() from None
+            self.wire_bytes += count
+            while parts and count >= len(parts[0]):
+                count -= len(parts.pop(0))
+            if parts:
+                parts[0] = parts[0][count:]
+
+    def _next(self) -> Message:
+        if not self._greeted:
+            self._greet()
+        self._fill(_HEADER.size)
+        body_bytes, payload_bytes, checksum = _HEADER.unpack_from(self._inbox)
+        if body_bytes > MAX_BODY_BYTES or payload_bytes > PIECE_BYTES:
+            raise self.violation("a message that is too long")
+        end = _HEADER.size + body_bytes
+        self._fill(end)
+        body = self._inbox[_HEADER.size : end]
+        del self._inbox[:end]
+        self._read_payload(payload_bytes)
+        if xxh3_64_intdigest(self.payload, xxh3_64_intdigest(body)) != checksum:
+            raise LostError(f"Bytes from {self.peer} were damaged on the way. Check the network, and run it again.")
+        try:
+            message: Message = _decode(body)
+        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
+            raise self.violation("a malformed message") from None
+        return message
+
+    def _greet(self) -> None:
+        # A login script may print lines of its own first.
+        while (start := self._inbox.find(MAGIC)) < 0:
+            if len(self._inbox) > _MAX_BANNER_BYTES:
+                raise self.violation("something other than a sync")
+            self._fill(len(self._inbox) + 1)
+        end = start + len(MAGIC) + 4
+        self._fill(end)
+        version = int.from_bytes(self._inbox[end - 4 : end], "little")
+        if version != VERSION:
+            raise self.violation(f"version {version} of the sync protocol, and this end speaks version {VERSION}")
+        del self._inbox[:end]
+        self._greeted = True
+
+    def _read_payload(self, size: int) -> None:
+        if size > len(self._buffer):
+            self._buffer = memoryview(bytearray(PIECE_BYTES))
+        self.payload = self._buffer[:size]
+        if not size:
+            return
+        filled = min(size, len(self._inbox))
+        self.payload[:filled] = self._inbox[:filled]
+        del self._inbox[:filled]
+        while filled < size:
+            try:
+                count = os.readv(self._read_fd, [self.payload[filled:]])
+            except BlockingIOError:
+                self._wait({self._read_fd: select.POLLIN})
+                continue
+            except OSError:
+                count = 0
+            if not count:
+                raise self._hung_up()
+            filled += count
+            self.wire_bytes += count
+
+    def _fill(self, size: int) -> None:
+        while len(self._inbox) < size:
+            if not self._take_in(size - len(self._inbox) + 256):
+                if self._ended:
+                    raise self._hung_up()
+                self._wait({self._read_fd: select.POLLIN})
+
+    def _take_in(self, most: int = _READ_BYTES) -> bool:
+        try:
+            data = os.read(self._read_fd, min(most, PIECE_BYTES))
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""
+        self._inbox += data
+        self.wire_bytes += len(data)
+        self._ended = not data
+        return bool(data)
+
+    def _wait(self, events: dict[int, int]) -> None:
+        if not any(self._poll(events, self.timeout / _SLICES) for _ in range(_SLICES)):
+            # Nothing more is waited for, not even to say goodbye.
+            seconds, self.timeout = self.timeout, 0.0
+            raise LostError(f"{self.peer} has not answered for {seconds:g} s. Check it, and run the sync again.")
+
+    @staticmethod
+    def _poll(events: dict[int, int], seconds: float) -> list[tuple[int, int]]:
+        poller = select.poll()
+        for fd, mask in events.items():
+            poller.register(fd, mask)
+        return poller.poll(min(max(seconds, 0) * 1000, 1 << 30))
+
+    def _hung_up(self) -> LostError:
+        return LostError(f"{self.peer} hung up before the end. Check that it is running, and run the sync again.")

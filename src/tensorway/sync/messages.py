@@ -1,0 +1,249 @@
+"""What the ends of a sync say to each other. Nothing here touches a socket or a file.
+
+A session starts with Open, which Opened, Removed or Failed answers. A source is then told to Send, and a target to
+Receive. From there the sender leads, and runs up to WINDOW listings ahead:
+
+    Listing                              <- Wants
+      for each wanted file, in order:
+      SmallFiles | Same | Omitted
+      Begin                              <- Basis, if Begin asks
+        Piece | Hole | Compare           <- Missing, which later Pieces fill
+      End
+    Finish                               <- Done, which a failing receiver sends at once
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+VERSION = 1
+
+WINDOW = 64
+MAX_ENTRIES = 512
+SMALL_BYTES = 64 << 10
+PIECE_BYTES = 1 << 20
+MAX_NAMED = 1000  # names in any list of a report
+
+# Names that start like this hold what a sync has not finished. They are never sent.
+WORK_NAME = b".tensorway-partial"
+
+Size = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+Mode = Annotated[int, Meta(ge=0, le=0o177777)]
+
+
+class Options(Struct, kw_only=True):
+    exclude: list[bytes] = []
+    # Ray's patterns. Unlike `exclude`, they protect nothing from deletion.
+    file_globs: list[bytes] = []
+    folder_globs: list[bytes] = []
+    delete: bool = False
+    atomic: bool = False
+    checksum: bool = False
+    max_bytes: Size | None = None
+    dry_run: bool = False
+    fsync: bool = True
+    ssh: list[bytes] = []
+    remote_command: bytes = b"tensorway"
+    timeout: Annotated[float, Meta(gt=0)] = 30.0
+    progress: bool = False
+
+
+class Place(Struct):
+    """Where a path really leads, in terms that hold whichever way its host was reached."""
+
+    host: bytes
+    path: bytes
+    lineage: list[list[bytes]]  # the marks of each existing step of the path, from the top
+    missing: list[bytes]  # the steps that do not exist yet
+
+
+class Hop(Struct):
+    location: bytes
+    # An address may mean another machine to a relay, so it checks these.
+    host: bytes
+    path: bytes
+
+
+class Entry(Struct, array_like=True, gc=False):
+    """A regular file or a link. With any other mode, something that was left out, but whose name is taken."""
+
+    name: bytes
+    mode: Mode
+    size: Size
+    mtime_ns: int
+    link: bytes = b""
+
+
+class SmallFile(Struct, array_like=True, gc=False):
+    index: int
+    data: Annotated[bytes, Meta(max_length=SMALL_BYTES)]
+
+
+class Outcome(Struct):
+    """How one target fared."""
+
+    error: str = ""
+    # False if its relay lacked something, or it was busy. It then needs another round.
+    complete: bool = True
+    files: int = 0
+    files_sent: int = 0
+    bytes_sent: int = 0
+    bytes_reused: int = 0
+    files_deleted: int = 0
+    would_send: list[bytes] = []
+    would_delete: list[bytes] = []
+
+
+class Notes(Struct):
+    """What the source could not send."""
+
+    vanished: list[bytes] = []
+    skipped: list[bytes] = []
+    problem: str = ""
+
+
+class Message(Struct, tag=True, array_like=True):
+    pass
+
+
+class Beat(Message):
+    """Shows that this end is alive. From a sender, it also tells how far the sync has come."""
+
+    done_bytes: int = 0
+    total_bytes: int | None = None
+    queued: bool = False
+
+
+class Open(Message):
+    role: Literal["source", "target", "remove"]
+    path: bytes
+    options: Options
+
+
+class Opened(Message):
+    place: Place
+    is_file: bool = False
+
+
+class Removed(Message):
+    found: bool
+
+
+class Failed(Message):
+    reason: str
+
+
+class Send(Message):
+    targets: list[Place]  # which the source's links must stay out of
+    route: list[Hop]  # if there is one, the source reaches the targets itself, and answers with Done
+
+
+class Receive(Message):
+    route: list[Hop]  # those to relay to
+    relayed: bool
+
+
+class Queued(Message):
+    """The target waits for another sync to end."""
+
+
+class Listing(Message):
+    """A folder, and some of what is in it. Parents come first, and a folder's listings follow one another."""
+
+    folder: Annotated[bytes, Meta(max_length=64 << 10)]
+    mode: Mode
+    mtime_ns: int | None
+    entries: Annotated[list[Entry], Meta(max_length=MAX_ENTRIES)]
+
+
+class Wants(Message):
+    indexes: list[int] = []
+    ask: list[int] = []  # those for which the target may hold a basis
+    digests: dict[int, bytes] = {}  # those that are wanted only if their content is not this
+
+
+class SmallFiles(Message):
+    """Files that are just as they were listed."""
+
+    files: list[SmallFile]
+
+
+class Same(Message):
+    index: int
+
+
+class Omitted(Message):
+    index: int
+
+
+class Begin(Message):
+    index: int
+    mode: Mode
+    size: Size
+    mtime_ns: int
+    seed: Size
+    samples: Annotated[list[bytes], Meta(max_length=64)]
+    ask: bool = False
+
+
+class Basis(Message):
+    length: Size  # up to here, comparing is worth it
+
+
+class Piece(Message):
+    """Its bytes are the frame's payload."""
+
+    offset: Size
+
+
+class Hole(Message):
+    end: Size
+
+
+class Compare(Message):
+    length: Annotated[int, Meta(gt=0, le=PIECE_BYTES)]
+    digests: list[bytes]
+
+
+class Missing(Message):
+    ranges: list[tuple[Size, Annotated[int, Meta(gt=0, le=PIECE_BYTES)]]]
+
+
+class End(Message):
+    steady: bool  # False: the file changed meanwhile, and will begin again or be omitted
+
+
+class Finish(Message):
+    notes: Notes
+
+
+class Done(Message):
+    outcomes: list[Outcome]  # this target's, then those of its route, as far as the relays came
+    notes: Notes
+    wire_bytes: int = 0
+
+
+AnyMessage = (
+    Beat
+    | Open
+    | Opened
+    | Removed
+    | Failed
+    | Send
+    | Receive
+    | Queued
+    | Listing
+    | Wants
+    | SmallFiles
+    | Same
+    | Omitted
+    | Begin
+    | Basis
+    | Piece
+    | Hole
+    | Compare
+    | Missing
+    | End
+    | Finish
+    | Done
+)

@@ -1,0 +1,124 @@
+"""A file on its way in. It is put together in the work folder, from pieces that come and blocks that were here."""
+
+import collections
+import contextlib
+import os
+import stat
+from collections.abc import Callable
+
+import xxhash
+
+from tensorway.sync import blocks, folders, messages
+from tensorway.sync.channel import Channel
+from tensorway.sync.messages import PIECE_BYTES, Begin, Outcome
+from tensorway.sync.target import PARTIAL_SUFFIX
+
+_MAX_GAPS = 16_384
+_WRITE_BACK_BYTES = 16 << 20
+
+
+def partial_name(path: bytes) -> bytes:
+    return xxhash.xxh3_128_hexdigest(path).encode() + PARTIAL_SUFFIX
+
+
+def open_partial(work: int, name: bytes, *, resume: bool) -> int:
+    if found := folders.look(work, name):
+        # With another name too, it is a finished file that an --atomic sync has put in place.
+        if resume and stat.S_ISREG(found.st_mode) and found.st_nlink == 1:
+            with contextlib.suppress(PermissionError):
+                return os.open(name, os.O_RDWR | os.O_NOFOLLOW, dir_fd=work)
+        folders.remove(work, name)
+    return os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=work)
+
+
+class Partial:
+    """Accepts each byte of the stated size exactly once, and nothing else. The descriptors stay the caller's."""
+
+    def __init__(self, fd: int, basis: int | None, begin: Begin, channel: Channel, outcome: Outcome) -> None:
+        self._fd, self._basis, self._begin = fd, basis, begin
+        self._channel, self._outcome = channel, outcome
+        self._earlier = os.fstat(fd).st_size  # what an interrupted attempt left
+        self._position = 0
+        self._gaps: collections.deque[tuple[int, int]] = collections.deque()
+        self._buffer = memoryview(b"")
+
+    def fill(self, *, flush: bool, on_ready: Callable[[int], None] | None) -> bool:
+        """False if the sender took the file back. `on_ready` hears how many leading bytes are final."""
+        channel = self._channel
+        if self._begin.ask:
+            basis_bytes = 0 if self._basis is None else os.fstat(self._basis).st_size
+            channel.send(messages.Basis(max(self._earlier, basis_bytes)))
+        written_back = 0
+        while not isinstance(message := channel.receive(), messages.End):
+            if isinstance(message, messages.Piece):
+                self._take_piece(message.offset, channel.payload)
+            elif isinstance(message, messages.Compare):
+                self._compare(message)
+            elif isinstance(message, messages.Hole):
+                self._skip_hole(message.end)
+            else:
+                raise channel.violation(f"{type(message).__name__} in the middle of a file")
+            if on_ready:
+                on_ready(self._gaps[0][0] if self._gaps else self._position)
+            if flush and self._position - written_back >= _WRITE_BACK_BYTES:
+                from tensorway.sync import kernel
+
+                kernel.start_writing(self._fd)
+                written_back = self._position
+        if message.steady:
+            if self._gaps or self._position != self._begin.size:
+                raise channel.violation("less of a file than it had announced")
+            os.ftruncate(self._fd, self._begin.size)
+        return message.steady
+
+    def _advance(self, length: int) -> int:
+        start = self._position
+        if not 0 < length <= self._begin.size - start:
+            raise self._channel.violation("more of a file than it had announced")
+        self._position += length
+        return start
+
+    def _take_piece(self, offset: int, data: memoryview) -> None:
+        if self._gaps and self._gaps[0] == (offset, len(data)):
+            self._gaps.popleft()
+        elif offset != self._advance(len(data)):
+            raise self._channel.violation("a piece of a file out of turn")
+        folders.write_all(self._fd, data, offset)
+        self._outcome.bytes_sent += len(data)
+
+    def _skip_hole(self, end: int) -> None:
+        start = self._advance(end - self._position)
+        for first, last in folders.extents(self._fd, start, min(end, self._earlier)):
+            for offset in range(first, last, PIECE_BYTES):
+                folders.write_all(self._fd, bytes(min(last - offset, PIECE_BYTES)), offset)
+
+    def _compare(self, compare: messages.Compare) -> None:
+        start, step = self._advance(compare.length), blocks.block_bytes(self._begin.size)
+        if len(compare.digests) != -(-compare.length // step) or len(self._gaps) > _MAX_GAPS:
+            raise self._channel.violation("hashes that do not fit the file")
+        self._buffer = self._buffer or memoryview(bytearray(min(self._begin.size, PIECE_BYTES)))
+        missing = set(range(len(compare.digests)))
+        for fd in (self._fd if start < self._earlier else None, self._basis):
+            if fd is None or not missing:
+                continue
+            data = folders.read_into(fd, self._buffer[: compare.length], start)
+            digests = blocks.block_digests(data, self._begin.size, self._begin.seed)
+            found = {number for number in missing if digests[number : number + 1] == [compare.digests[number]]}
+            missing -= found
+            if fd == self._basis:
+                # From the buffer that was hashed, since the basis may change at any time.
+                for offset, length in _ranges(found, step, compare.length):
+                    folders.write_all(self._fd, data[offset : offset + length], start + offset)
+        gaps = [(start + offset, length) for offset, length in _ranges(missing, step, compare.length)]
+        self._gaps += gaps
+        self._outcome.bytes_reused += compare.length - sum(length for _, length in gaps)
+        self._channel.send(messages.Missing(gaps))
+
+
+def _ranges(numbers: set[int], step: int, length: int) -> list[tuple[int, int]]:
+    """The offset and length of each run of blocks."""
+    firsts = sorted(number for number in numbers if number - 1 not in numbers)
+    lasts = sorted(number for number in numbers if number + 1 not in numbers)
+    return [
+        (first * step, min((last + 1) * step, length) - first * step) for first, last in zip(firsts, lasts, strict=True)
+    ]

@@ -1,0 +1,86 @@
+"""Where a path really leads: whether a node may serve it, and whether two paths overlap."""
+
+import functools
+import os
+from collections.abc import Sequence
+
+from tensorway import host
+from tensorway.sync.errors import SyncError, printable
+from tensorway.sync.messages import Place
+
+# The real paths of the folders that may be touched. None: whatever the user may.
+Allowed = Sequence[bytes] | None
+
+
+def is_within(path: bytes, folder: bytes) -> bool:
+    return path == folder or path.startswith(folder.rstrip(b"/") + b"/")
+
+
+def is_allowed(real: bytes, allowed: Allowed) -> bool:
+    return allowed is None or any(is_within(real, folder) for folder in allowed)
+
+
+def expand_home(path: bytes) -> bytes:
+    return os.path.expanduser(path)  # noqa: PTH111, since pathlib takes no bytes
+
+
+def resolve(path: bytes, allowed: Allowed) -> bytes:
+    """The path without links or dots. Open it with `folders.open_real`, so that it stays the one that was checked."""
+    if not path or b"\0" in path or len(path) > 4096:
+        raise SyncError(f"'{printable(path[:200])}' is not a path. Check the location.")
+    real = os.path.realpath(path)
+    if not is_allowed(real, allowed):
+        raise outside(path, allowed)
+    return real
+
+
+def outside(path: bytes, allowed: Allowed) -> SyncError:
+    folders = ", ".join(map(printable, allowed or ()))
+    return SyncError(
+        f"{printable(path)} leads outside the folders that this node serves ({folders}). "
+        "Choose a path inside one, or start the node with another --allow-path."
+    )
+
+
+def locate(real: bytes) -> Place:
+    steps = [step for step in real.split(b"/") if step]
+    lineage = []
+    for count in range(len(steps) + 1):
+        try:
+            status = os.lstat(b"/" + b"/".join(steps[:count]))
+        except OSError:
+            break
+        marks = [b"%s %d %d" % (_boot_id(), status.st_dev, status.st_ino)]
+        if os.major(status.st_dev) == 0 and status.st_ctime_ns % 10**9 and status.st_ino > 256:
+            # A network file system has another device number on each host, but the same inodes and times.
+            marks.append(b"%d %d" % (status.st_ino, status.st_ctime_ns))
+        lineage.append(marks)
+    view = os.lstat(b"/")
+    machine = b"%s %s %d %d" % (_boot_id(), os.fsencode(os.uname().nodename), view.st_dev, view.st_ino)
+    return Place(machine, real, lineage, steps[max(len(lineage) - 1, 0) :])
+
+
+def holds(outer: Place, inner: Place) -> bool:
+    """Whether `inner` is `outer`, or lies in it."""
+    if not outer.lineage:
+        return False
+    if outer.missing:
+        return _same(outer.lineage[-1], inner.lineage[-1:]) and inner.missing[: len(outer.missing)] == outer.missing
+    return _same(outer.lineage[-1], inner.lineage)
+
+
+def overlap(one: Place, other: Place) -> bool:
+    return holds(one, other) or holds(other, one)
+
+
+def is_directly_in(file: Place, folder: Place) -> bool:
+    return bool(folder.lineage) and not folder.missing and _same(folder.lineage[-1], file.lineage[-2:])
+
+
+def _same(marks: list[bytes], steps: list[list[bytes]]) -> bool:
+    return any(mark in step for step in steps for mark in marks)
+
+
+@functools.cache
+def _boot_id() -> bytes:
+    return host.boot_id().hex().encode()

@@ -1,0 +1,290 @@
+"""The receiving end: decides what it wants of each listing, and trusts no name or size that comes."""
+
+import collections
+import contextlib
+import functools
+import os
+import stat
+import time
+
+from tensorway.errors import TensorwayError
+from tensorway.sync import blocks, folders, messages
+from tensorway.sync.channel import Channel, PeerFailedError
+from tensorway.sync.errors import LostError, SyncError, explain, printable
+from tensorway.sync.folders import closing, join
+from tensorway.sync.messages import SMALL_BYTES, WORK_NAME, Begin, Done, Entry, Listing, Options, Outcome, Wants
+from tensorway.sync.partial import Partial, open_partial, partial_name
+from tensorway.sync.relay import Connect, Delivery, Relay
+from tensorway.sync.reuse import Holdings
+from tensorway.sync.source import stays_within
+from tensorway.sync.target import Target
+from tensorway.sync.writer import FILE_MODE, Writer
+from tensorway.units import format_size
+
+_QUEUE_POLL_SECONDS = 0.02
+
+
+class _BusyError(Exception):
+    pass
+
+
+def receive(target: Target, channel: Channel, options: Options, order: messages.Receive, connect: Connect) -> Done:
+    """A failure of the target is in the result. Raises LostError or PeerFailedError for one of the sender."""
+    outcome, notes, onward = Outcome(), messages.Notes(), []
+    writer = Writer(target, options, outcome)
+    relay = Relay(order.route, target, connect) if order.route else None
+    resumable = True
+    try:
+        notes = _Receiver(target, channel, options, writer, outcome, relay, order.relayed).run()
+        outcome.error = notes.problem if outcome.complete else ""
+        resumable = not outcome.complete
+        onward = relay.finish() if relay else []
+    except _BusyError:
+        outcome.complete = False
+    except (LostError, PeerFailedError):
+        raise
+    except (TensorwayError, OSError) as error:
+        where = join(target.path, writer.at) if writer.at else target.path
+        outcome.error = str(error if isinstance(error, TensorwayError) else explain(error, "write", where))
+        resumable = False
+    finally:
+        if relay:
+            relay.close()
+        writer.close()
+        target.close(keep_partials=resumable)
+    return Done([outcome, *onward], notes, channel.wire_bytes)
+
+
+def too_large(size: int, limit: int) -> str:
+    return (
+        f"The files to send come to {format_size(size)}, which exceeds the limit of {format_size(limit)}. "
+        "Raise --max-size, or --exclude some."
+    )
+
+
+class _Receiver:
+    def __init__(
+        self,
+        target: Target,
+        channel: Channel,
+        options: Options,
+        writer: Writer,
+        outcome: Outcome,
+        relay: Relay | None,
+        relayed: bool,
+    ) -> None:
+        self._target, self._channel, self._options = target, channel, options
+        self._writer, self._outcome, self._relay, self._relayed = writer, outcome, relay, relayed
+        self._holdings = Holdings(target)
+        self._awaited: collections.deque[Delivery] = collections.deque()
+        self._queued = False
+        self._accepted_bytes = 0
+
+    def run(self) -> messages.Notes:
+        message: messages.Message = self._channel.expect(Listing)
+        assert isinstance(message, Listing)
+        self._target.enter(message.mode, self._wait_for_turn)
+        while not isinstance(message, messages.Finish):
+            match message:
+                case Listing():
+                    self._compare(message)
+                case messages.SmallFiles(files):
+                    self._take_small(files)
+                case Begin():
+                    self._take_large(message)
+                case messages.Same(index):
+                    self._keep(index)
+                case messages.Omitted(index):
+                    # A relay omits what it did not get itself.
+                    self._outcome.complete &= not self._relayed
+                    self._settle(self._claim([index]), {index: None})
+                case _:
+                    raise self._channel.violation(f"{type(message).__name__} out of turn")
+            message = self._channel.receive()
+        if self._awaited:
+            raise self._channel.violation("Finish before all its files")
+        if self._relay:
+            self._relay.end(message.notes)
+        if self._outcome.complete and not message.notes.problem:
+            self._writer.finish(flush_all=self._outcome.files_sent < self._outcome.files)
+        return message.notes
+
+    def _wait_for_turn(self) -> None:
+        if self._relayed:
+            # Its relay holds another target meanwhile, so two fan-outs could wait for each other for ever.
+            raise _BusyError
+        if not self._queued:
+            self._queued = True
+            self._channel.send(messages.Queued())
+        self._check_sender()
+        time.sleep(_QUEUE_POLL_SECONDS)
+
+    def _check_sender(self) -> None:
+        if self._channel.has_hung_up():
+            self._channel.check()
+
+    def _check_names(self, listing: Listing) -> None:
+        above, slash, own = listing.folder.rpartition(b"/")
+        names = [entry.name for entry in listing.entries] + ([own] if listing.folder else [])
+        joined = b"/".join([b"", *names])
+        if (
+            joined.count(b"/") != len(names)
+            or b"\0" in joined
+            or b"/" + WORK_NAME in joined
+            or not {b"", b".", b".."}.isdisjoint(names)
+            or (slash and not above)
+            or (listing.folder and not self._writer.knows(above))
+        ):
+            raise self._channel.violation("a name that does not stay inside the target")
+        if len(self._awaited) >= messages.WINDOW:
+            raise self._channel.violation("too many listings ahead of their files")
+
+    def _compare(self, listing: Listing) -> None:
+        self._check_names(listing)
+        parent, wants = self._writer.enter(listing), Wants()
+        checksum, lstat, files = self._options.checksum, os.lstat, 0
+        for index, entry in enumerate(listing.entries):
+            found = None
+            if parent is not None:
+                try:  # noqa: SIM105, for speed
+                    found = lstat(entry.name, dir_fd=parent)
+                except FileNotFoundError:
+                    pass
+            if not stat.S_ISREG(entry.mode):
+                if stat.S_ISLNK(entry.mode):
+                    self._take_link(listing.folder, entry, found)
+                continue
+            files += 1
+            if found is None and entry.size <= SMALL_BYTES:
+                wants.indexes.append(index)
+            elif (
+                found is None
+                or found.st_mtime_ns != entry.mtime_ns
+                or found.st_size != entry.size
+                or found.st_mode != entry.mode
+                or checksum
+            ):
+                self._consider(listing.folder, index, entry, found, wants)
+        self._outcome.files += files
+        if self._options.dry_run:
+            for index in wants.indexes:
+                if index not in wants.digests:
+                    self._would_send(listing.folder, listing.entries[index].name, listing.entries[index].size)
+            wants = Wants(list(wants.digests), [], wants.digests)
+        delivery = Delivery(listing, set(wants.indexes), set(wants.digests))
+        if delivery.awaited:
+            self._awaited.append(delivery)
+        self._channel.send(wants)
+        if self._relay:
+            self._relay.announce(delivery)
+
+    def _consider(self, folder: bytes, index: int, entry: Entry, found: os.stat_result | None, wants: Wants) -> None:
+        """For a file that is large, or is not plainly the same."""
+        path = self._writer.at = join(folder, entry.name)
+        is_file = found is not None and stat.S_ISREG(found.st_mode)
+        if found and stat.S_ISDIR(found.st_mode):
+            self._writer.check_replaceable(path)
+        elif found and is_file and found.st_size == entry.size:
+            with contextlib.suppress(PermissionError):  # What cannot be read can still be replaced.
+                if self._options.checksum:
+                    with closing(os.open(entry.name, folders.READ, dir_fd=self._writer.folder(folder))) as fd:
+                        wants.digests[index] = blocks.file_digest(fd, entry.size, self._check_sender)
+                elif found.st_mtime_ns == entry.mtime_ns or found.st_mtime_ns == self._target.as_stored(entry.mtime_ns):
+                    if found.st_mode & 0o7777 != entry.mode & FILE_MODE and not self._options.dry_run:
+                        self._writer.restamp(folder, entry)
+                    return
+        wants.indexes.append(index)
+        if entry.size <= SMALL_BYTES or self._options.dry_run:
+            return
+        if is_file or folders.look(self._target.work, partial_name(path)) or self._holdings.may_help(entry):
+            wants.ask.append(index)
+
+    def _take_link(self, folder: bytes, entry: Entry, found: os.stat_result | None) -> None:
+        path = self._writer.at = join(folder, entry.name)
+        if b"\0" in entry.link or not stays_within(entry.link, path.count(b"/")):
+            raise self._channel.violation(f"a link, {printable(path)}, that leads out of the target")
+        if found and stat.S_ISLNK(found.st_mode):
+            if os.readlink(entry.name, dir_fd=self._writer.folder(folder)) == entry.link:
+                return
+        elif found and stat.S_ISDIR(found.st_mode):
+            self._writer.check_replaceable(path)
+        if not self._options.dry_run:
+            self._writer.write_link(folder, entry)
+
+    def _claim(self, indexes: list[int]) -> Delivery:
+        if not self._awaited or not self._awaited[0].awaited.issuperset(indexes):
+            raise self._channel.violation("a file that was not asked for")
+        return self._awaited[0]
+
+    def _settle(self, delivery: Delivery, results: dict[int, Entry | None]) -> None:
+        if self._relay:
+            self._relay.settle(delivery, results)
+        else:
+            delivery.awaited.difference_update(results)
+        if not delivery.awaited:
+            self._awaited.popleft()
+
+    def _accept(self, size: int) -> None:
+        limit = self._options.max_bytes
+        if limit is not None and self._accepted_bytes + size > limit:
+            raise SyncError(too_large(self._accepted_bytes + size, limit))
+
+    def _keep(self, index: int) -> None:
+        delivery = self._claim([index])
+        if index not in delivery.compared:
+            raise self._channel.violation("Same for a file that was not compared")
+        folder, entry = delivery.listing.folder, delivery.listing.entries[index]
+        self._writer.at = join(folder, entry.name)
+        if not self._options.dry_run:
+            self._writer.restamp(folder, entry)
+        self._settle(delivery, {index: entry})
+
+    def _take_small(self, files: list[messages.SmallFile]) -> None:
+        delivery = self._claim([file.index for file in files])
+        entries = delivery.listing.entries
+        sizes = [len(file.data) for file in files]
+        if sizes != [entries[file.index].size for file in files] or self._options.dry_run:
+            raise self._channel.violation("a file of another size than it had announced")
+        self._accept(size := sum(sizes))
+        self._writer.write_small(delivery.listing, files)
+        self._accepted_bytes += size
+        self._outcome.files_sent += len(files)
+        self._outcome.bytes_sent += size
+        self._settle(delivery, {file.index: entries[file.index] for file in files})
+
+    def _take_large(self, begin: Begin) -> None:
+        delivery, relay = self._claim([begin.index]), self._relay
+        folder, name = delivery.listing.folder, delivery.listing.entries[begin.index].name
+        path = self._writer.at = join(folder, name)
+        if self._options.dry_run:
+            # The checksums differ. In a dry run the content does not follow.
+            self._would_send(folder, name, begin.size)
+            self._settle(delivery, {begin.index: None})
+            return
+        self._accept(begin.size)
+        partial = partial_name(path)
+        with contextlib.ExitStack() as stack:
+            fd = stack.enter_context(closing(open_partial(self._target.work, partial, resume=begin.ask)))
+            basis = self._holdings.open_best(path, begin) if begin.ask and begin.samples else None
+            if basis is not None:
+                stack.callback(os.close, basis)
+            arrival = stack.enter_context(relay.arriving(delivery, begin, fd)) if relay else None
+            on_ready = functools.partial(relay.advance, arrival) if relay and arrival else None
+            flush = self._options.fsync
+            if not Partial(fd, basis, begin, self._channel, self._outcome).fill(flush=flush, on_ready=on_ready):
+                return
+            folders.stamp(fd, begin.mode & FILE_MODE, begin.mtime_ns)
+            if flush:
+                os.fsync(fd)
+            else:
+                os.close(os.dup(fd))  # NFS reports a full disk only on a flush or a close.
+            self._writer.place_partial(folder, partial, name)
+            self._accepted_bytes += begin.size
+            self._outcome.files_sent += 1
+            self._settle(delivery, {begin.index: Entry(name, begin.mode, begin.size, begin.mtime_ns)})
+
+    def _would_send(self, folder: bytes, name: bytes, size: int) -> None:
+        self._outcome.files_sent += 1
+        self._outcome.bytes_sent += size
+        if len(self._outcome.would_send) < messages.MAX_NAMED:
+            self._outcome.would_send.append(join(folder, name))

@@ -1,0 +1,46 @@
+"""Removes a file, a link or a tree, in its turn among the syncs to it."""
+
+import contextlib
+import os
+import stat
+import time
+
+from tensorway.sync import folders, places, target
+from tensorway.sync.errors import SyncError, explain, printable
+
+
+def remove_path(path: bytes, allowed: places.Allowed) -> bool:
+    """Returns whether something was there. A link goes itself, and what it leads to stays."""
+    above, name = os.path.split(path.rstrip(b"/"))
+    if name in (b"", b".", b"..") or b"\0" in name:
+        raise SyncError(f"'{printable(path)}' does not end in a name. Name the file or folder to remove.")
+    above = places.resolve(above or b".", None)
+    real = folders.join(above, name)
+    if not places.is_allowed(real, allowed):
+        raise places.outside(path, allowed)
+    kept = [os.path.realpath(places.expand_home(b"~"))] if allowed is None else allowed
+    if any(places.is_within(folder, real) for folder in kept):
+        what = "your home" if allowed is None else "an --allow-path folder"
+        raise SyncError(f"{printable(path)} is or holds {what}, which is never removed. Name something inside it.")
+    try:
+        with contextlib.ExitStack() as held:
+            parent = held.enter_context(folders.closing(folders.open_real(above, folders.STEP)))
+            found = _take_turn(parent, name, held)
+            folders.remove(parent, name)
+            target.clear_beside(parent, name)
+            return found
+    except (FileNotFoundError, NotADirectoryError) as error:
+        if not os.path.lexists(real):
+            return False
+        raise explain(error, "remove", path) from None
+    except OSError as error:
+        raise explain(error, "remove", path) from None
+
+
+def _take_turn(parent: int, name: bytes, held: contextlib.ExitStack) -> bool:
+    while (found := folders.look(parent, name)) and stat.S_ISDIR(found.st_mode):
+        fd = held.enter_context(folders.closing(folders.open_writable(parent, name)))
+        target.take_lock(fd, lambda: time.sleep(0.02), held)
+        if target.is_named(fd, parent, name):
+            break
+    return found is not None

@@ -1,0 +1,260 @@
+"""Every change to a target's tree. A file is finished in the work folder, and takes its name in one rename."""
+
+import contextlib
+import errno
+import itertools
+import os
+import stat
+from collections.abc import Iterable
+
+from tensorway.sync import excludes, folders
+from tensorway.sync.errors import SyncError, printable
+from tensorway.sync.folders import closing, join
+from tensorway.sync.messages import MAX_NAMED, WORK_NAME, Entry, Listing, Options, Outcome, SmallFile
+from tensorway.sync.target import Target
+
+# Owners are not kept, so a set-user-ID bit would hand out the receiver's rights.
+FILE_MODE = 0o1777
+_FLUSHERS = 16
+_BUCKETS = 4096
+
+
+class NameSet:
+    """Takes 8 bytes for each path. A false match, at odds of 2**-40, only spares a file from deletion."""
+
+    def __init__(self) -> None:
+        self._buckets = [bytearray() for _ in range(_BUCKETS)]
+
+    def add(self, paths: Iterable[bytes]) -> None:
+        for code in map(hash, paths):
+            self._buckets[code % _BUCKETS] += code.to_bytes(8, signed=True)
+
+    def __contains__(self, path: bytes) -> bool:
+        code = hash(path)
+        return code.to_bytes(8, signed=True) in self._buckets[code % _BUCKETS]
+
+
+class Writer:
+    def __init__(self, target: Target, options: Options, outcome: Outcome) -> None:
+        self.at = b""  # the path in hand, for an error to name
+        self._target, self._options, self._outcome = target, options, outcome
+        self._protected = excludes.gitignore(options.exclude)
+        self._folders: dict[bytes, tuple[int, int | None]] = {}  # parents first
+        self._changed: set[bytes] = set()
+        self._names = NameSet() if options.delete else None
+        self._drafts = (b"%d" % number for number in itertools.count())
+        self._unmasked: set[int] = set()  # the modes that a new file gets just as they are asked for
+        self._open: dict[bytes, int] = {}
+        self._fresh: bytes | None = None
+
+    def close(self) -> None:
+        while self._open:
+            os.close(self._open.popitem()[1])
+
+    def folder(self, path: bytes) -> int:
+        # Listings run ahead of their files, so two folders are in use by turns.
+        if path not in self._open:
+            if len(self._open) > 8:
+                os.close(self._open.pop(next(iter(self._open))))
+            self._open[path] = folders.open_below(self._target.root, path)
+        return self._open[path]
+
+    def knows(self, folder: bytes) -> bool:
+        return folder in self._folders
+
+    def enter(self, listing: Listing) -> int | None:
+        """Makes sure of the listing's folder. Returns it, or None if it cannot hold any of the entries yet."""
+        path = self.at = listing.folder
+        if self._names is not None:
+            prefix = path + b"/" if path else b""
+            self._names.add([path, *(prefix + entry.name for entry in listing.entries)])
+        if path not in self._folders:
+            self._folders[path] = stat.S_IMODE(listing.mode), listing.mtime_ns
+            if path and not self._options.dry_run:
+                self._make_folder(path, listing.mode)
+            elif not path and self._target.is_new:
+                self._fresh = path
+        if self._options.dry_run:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                return self.folder(path) if self._target.root >= 0 else None
+            return None
+        return None if path == self._fresh else self.folder(path)
+
+    def check_replaceable(self, path: bytes) -> None:
+        """For a folder whose name the source gives to a file or a link."""
+        shown = printable(join(self._target.path, path))
+        with closing(folders.open_below(self._target.root, path)) as fd:
+            if not self._options.delete and any(folders.scan(fd)):
+                raise SyncError(f"{shown} is a folder with files in it, but not in the source. --delete replaces it.")
+        note = self._note_deleted if self._options.dry_run else lambda path: None
+        if not folders.remove(self._target.root, path, spare=self._is_protected, note=note, dry_run=True):
+            raise SyncError(f"{shown} is a folder that --exclude protects, but not in the source. Move it away.")
+
+    def write_small(self, listing: Listing, files: list[SmallFile]) -> None:
+        work, entries, unmasked = self._target.work, listing.entries, self._unmasked
+        drafts = []
+        entry = None
+        try:
+            for file, draft in zip(files, self._drafts, strict=False):
+                entry, data = entries[file.index], file.data
+                mode = entry.mode & FILE_MODE
+                fd = os.open(draft, folders.CREATE, mode, dir_fd=work)
+                try:
+                    if os.write(fd, data) < len(data):
+                        folders.write_all(fd, data, 0)
+                    if mode not in unmasked and stat.S_IMODE(os.fstat(fd).st_mode) == mode:
+                        unmasked.add(mode)
+                    folders.stamp(fd, None if mode in unmasked else mode, entry.mtime_ns)
+                finally:
+                    os.close(fd)
+                drafts.append((draft, entry.name))
+        except OSError:
+            self.at = join(listing.folder, entry.name if entry else b"")
+            raise
+        if self._options.fsync:
+            self._flush_drafts([draft for draft, _ in drafts])
+        self.place(listing.folder, drafts)
+
+    def write_link(self, folder: bytes, entry: Entry) -> None:
+        draft, work = next(self._drafts), self._target.work
+        os.symlink(entry.link, draft, dir_fd=work)
+        with contextlib.suppress(OSError):
+            os.utime(draft, ns=(entry.mtime_ns, entry.mtime_ns), dir_fd=work, follow_symlinks=False)
+        self.place(folder, [(draft, entry.name)])
+
+    def place_partial(self, folder: bytes, partial: bytes, name: bytes) -> None:
+        if self._options.atomic:
+            # It keeps its first name until the exchange, so that a sync that is cut short need not send it again.
+            with contextlib.suppress(PermissionError):
+                draft, work = next(self._drafts), self._target.work
+                os.link(partial, draft, src_dir_fd=work, dst_dir_fd=work)
+                partial = draft
+        self.place(folder, [(partial, name)])
+
+    def restamp(self, folder: bytes, entry: Entry) -> None:
+        """Gives a file whose content is right its mode and mtime."""
+        parent, work, draft = self.folder(folder), self._target.work, None
+        found = os.lstat(entry.name, dir_fd=parent)
+        if found.st_mode & 0o7777 == entry.mode & FILE_MODE and found.st_mtime_ns == entry.mtime_ns:
+            return
+        if found.st_nlink > 1:
+            # The other name may be a snapshot, or the old folder under --atomic.
+            draft = next(self._drafts)
+            folders.copy_file(parent, entry.name, work, draft)
+        with closing(os.open(draft or entry.name, folders.READ, dir_fd=work if draft else parent)) as fd:
+            folders.stamp(fd, entry.mode & FILE_MODE, entry.mtime_ns)
+            if draft and self._options.fsync:
+                os.fsync(fd)
+        if draft:
+            self.place(folder, [(draft, entry.name)])
+
+    def place(self, folder: bytes, drafts: list[tuple[bytes, bytes]]) -> None:
+        work, parent = self._target.work, self.folder(folder)
+        self._changed.add(folder)
+        for draft, name in drafts:
+            try:
+                os.rename(draft, name, src_dir_fd=work, dst_dir_fd=parent)
+            except OSError as error:
+                self.at = join(folder, name)
+                if error.errno == errno.EXDEV:
+                    self._place_across(parent, draft, name)
+                elif error.errno == errno.EISDIR:
+                    self._remove_folder(parent, name)
+                    os.rename(draft, name, src_dir_fd=work, dst_dir_fd=parent)
+                else:
+                    raise
+
+    def finish(self, *, flush_all: bool) -> None:
+        """Deletes, now that everything else has arrived; then gives the folders their modes and mtimes."""
+        root, dry_run = self._target.root, self._options.dry_run
+        if self._names is not None and root >= 0:
+            for path in self._folders:
+                self._prune(path, self._names)
+        if dry_run:
+            return
+        for path, (mode, mtime_ns) in reversed(self._folders.items()):
+            self.at = path
+            if path:
+                with closing(folders.open_below(root, path)) as fd:
+                    found = os.fstat(fd)
+                    if (stat.S_IMODE(found.st_mode), found.st_mtime_ns) != (mode, mtime_ns):
+                        folders.stamp(fd, mode, mtime_ns)
+                    if self._options.fsync and path in self._changed:
+                        folders.flush_folder(fd)
+        self._target.commit(self._folders[b""][1], flush_all=flush_all)
+
+    def _make_folder(self, path: bytes, mode: int) -> None:
+        above, _, name = path.rpartition(b"/")
+        parent = self.folder(above)
+        found = folders.look(parent, name)
+        if found and stat.S_ISDIR(found.st_mode):
+            if found.st_mode & 0o700 != 0o700:
+                os.close(folders.open_writable(parent, name))
+            return
+        if found:
+            os.unlink(name, dir_fd=parent)
+        os.mkdir(name, mode & 0o777 | 0o700, dir_fd=parent)
+        self._changed.update((above, path))
+        self._fresh = path
+
+    def _remove_folder(self, parent: int, name: bytes) -> None:
+        if self._options.delete:
+            folders.remove(self._target.root, self.at, spare=self._is_protected, note=self._note_deleted)
+        with contextlib.suppress(FileNotFoundError):
+            os.rmdir(name, dir_fd=parent)
+
+    def _place_across(self, parent: int, draft: bytes, name: bytes) -> None:
+        """For a folder that lies on another mount than the target's top."""
+        work, landing = self._target.work, WORK_NAME + b"-copy"
+        try:
+            folders.remove(parent, landing)
+            if stat.S_ISLNK(os.lstat(draft, dir_fd=work).st_mode):
+                os.symlink(os.readlink(draft, dir_fd=work), landing, dir_fd=parent)
+            else:
+                folders.copy_file(work, draft, parent, landing)
+                if self._options.fsync:
+                    _flush_file(parent, landing)
+            if (found := folders.look(parent, name)) and stat.S_ISDIR(found.st_mode):
+                self._remove_folder(parent, name)
+            os.rename(landing, name, src_dir_fd=parent, dst_dir_fd=parent)
+        finally:
+            folders.remove(parent, landing)
+        os.unlink(draft, dir_fd=work)
+
+    def _flush_drafts(self, drafts: list[bytes]) -> None:
+        work = self._target.work
+        if len(drafts) == 1:
+            _flush_file(work, drafts[0])
+            return
+        from concurrent.futures import ThreadPoolExecutor
+
+        # Flushes that wait together share one commit of the journal.
+        with ThreadPoolExecutor(_FLUSHERS, "tensorway-sync-flush") as pool:
+            list(pool.map(_flush_file, itertools.repeat(work), drafts))
+
+    def _prune(self, folder: bytes, names: NameSet) -> None:
+        self.at, root, dry_run = folder, self._target.root, self._options.dry_run
+        try:
+            fd = folders.open_below(root, folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        with closing(fd):
+            for name, _ in folders.scan(fd):
+                # Unfinished files here are this sync's, or those of one whose target lies within.
+                if (path := join(folder, name)) not in names and not name.startswith(WORK_NAME):
+                    self.at = path
+                    self._changed.add(folder)
+                    folders.remove(root, path, spare=self._is_protected, note=self._note_deleted, dry_run=dry_run)
+
+    def _is_protected(self, path: bytes, is_folder: bool) -> bool:
+        return bool(self._protected and self._protected(path, is_folder))
+
+    def _note_deleted(self, path: bytes) -> None:
+        self._outcome.files_deleted += 1
+        if self._options.dry_run and len(self._outcome.would_delete) < MAX_NAMED:
+            self._outcome.would_delete.append(path)
+
+
+def _flush_file(folder: int, name: bytes) -> None:
+    with closing(os.open(name, folders.READ, dir_fd=folder)) as fd:
+        os.fsync(fd)
