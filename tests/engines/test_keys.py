@@ -49,3 +49,23 @@ def test_the_key_format_is_fixed():
 def test_keys_need_no_torch():
     code = "import sys, tensorway.engines.keys; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+@pytest.mark.parametrize("cut", [4, 8])
+def test_a_chain_can_be_continued(cut):
+    extras = [b"", b"image", b""]
+    head = SCHEME.keys(TOKENS[:cut], extras=extras)
+    assert head + SCHEME.keys(TOKENS[cut:], after=head[-1], extras=extras[cut // 4 :]) == SCHEME.keys(
+        TOKENS, extras=extras
+    )
+
+
+def test_an_extra_changes_its_own_key_and_all_later_ones():
+    chains = [SCHEME.keys(TOKENS, extras=[b"", extra, b""]) for extra in (b"", b"cat", b"dog")]
+    assert [len(set(keys)) for keys in zip(*chains, strict=True)] == [1, 3, 3]
+
+
+def test_an_engines_own_names_are_bound_to_the_scheme_and_meet_no_chain():
+    block = b"".join(token.to_bytes(8, "little") for token in TOKENS[:4])
+    other = dataclasses.replace(SCHEME, model="other")
+    assert len({*SCHEME.adopt([block, b"b"]), *other.adopt([block, b"b"]), SCHEME.keys(TOKENS)[0]}) == 5

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 
 # Change the number whenever the same inputs would name other bytes.
 _PREFIX = "kv1/"
@@ -21,13 +22,34 @@ class KeyScheme:
     block_size: int
     salt: str = ""
 
-    def keys(self, tokens: Sequence[int]) -> list[str]:
-        """Returns one key for each whole block. A key covers its own tokens and all before them."""
+    def keys(
+        self, tokens: Sequence[int], *, after: str | None = None, extras: Sequence[bytes] | None = None
+    ) -> list[str]:
+        """Returns one key for each whole block. A key covers its own tokens and all before them.
+
+        `after` is the key of the block before these tokens. `extras` holds, for each block, whatever else went
+        into it, such as an image's hash.
+        """
         # A collision would give one prompt the KV of another, and anyone may write a prompt.
-        link = hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).digest()
+        link = self._root if after is None else bytes.fromhex(after.removeprefix(_PREFIX))
         block = struct.Struct(f"<{self.block_size}q")
         keys = []
-        for end in range(self.block_size, len(tokens) + 1, self.block_size):
-            link = hashlib.sha256(link + block.pack(*tokens[end - self.block_size : end])).digest()
+        for index, end in enumerate(range(self.block_size, len(tokens) + 1, self.block_size)):
+            extra = extras[index] if extras else b""
+            link = hashlib.sha256(link + block.pack(*tokens[end - self.block_size : end]) + extra).digest()
             keys.append(_PREFIX + link.hex())
         return keys
+
+    def adopt(self, names: Iterable[bytes]) -> list[str]:
+        """Returns the keys of blocks that an engine has already named, each after all of its prompt so far."""
+        root = hashlib.sha256(self._root).digest()
+        return [_PREFIX + hashlib.sha256(root + name).hexdigest() for name in names]
+
+    @cached_property
+    def _root(self) -> bytes:
+        return hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).digest()
+
+
+def digest(*facts: object) -> str:
+    """A short name for whatever JSON can hold. Anything else stands for its `str`."""
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
