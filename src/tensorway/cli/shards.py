@@ -1,3 +1,202 @@
+import contextlib
+import dataclasses
+import itertools
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
 
+from tensorway.cli.common import JsonOption, print_json, print_table
+from tensorway.units import format_size, parse_size
+
+if TYPE_CHECKING:
+    from tensorway.shards.catalog import Shard
+
 app = typer.Typer(no_args_is_help=True, help="Pack, index, check and list WebDataset tars.")
+
+Sources = Annotated[
+    list[str], typer.Argument(metavar="SOURCE...", help="Files, folders, globs, brace patterns or fsspec URLs.")
+]
+IndexDirOption = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Where indexes go. Default: beside the shards, else the user's cache folder."),
+]
+
+
+@app.command()
+def pack(
+    folder: Annotated[Path, typer.Argument(help="Holds files named KEY.SUFFIX, at any depth.")],
+    output: Annotated[Path, typer.Argument(help="The folder for the shards.")],
+    prefix: Annotated[str, typer.Option(metavar="NAME", help="Shards are named PREFIX-000000.tar.")] = "shard",
+    max_bytes: Annotated[str, typer.Option(metavar="SIZE", help="The size of a shard, at most.")] = "1GiB",
+    max_samples: Annotated[
+        int | None, typer.Option(min=1, metavar="COUNT", help="Samples in a shard, at most.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Pack a folder's files, grouped by name, into shards. Replaces earlier shards with that prefix."""
+    from tensorway.shards.folders import list_folder
+    from tensorway.shards.writer import Writer
+
+    limit = parse_size(max_bytes, name="--max-bytes")
+    listing = list_folder(folder, output=output)
+    if listing.ignored:
+        print(
+            f"note: {_count(len(listing.ignored), 'file')} not in any sample, such as {listing.ignored[0]!r}",
+            file=sys.stderr,
+        )
+    for key, files in listing.samples.items():
+        if numbered := [path for suffix, path in files.items() if "." in suffix and suffix[0].isdigit()]:
+            print(f"note: a key ends at the first dot, so {numbered[0]!r} is in the sample {key!r}", file=sys.stderr)
+            break
+    with (
+        Writer(output, prefix=prefix, max_bytes=limit, max_samples=max_samples) as writer,
+        _progress("packing", len(listing.samples)) as advance,
+    ):
+        for sample in listing.read():
+            writer.write(sample)
+            advance()
+    samples, size = len(listing.samples), sum(path.stat().st_size for path in writer.paths)
+    if as_json:
+        print_json(
+            {"samples": samples, "bytes": size, "shards": list(map(str, writer.paths)), "ignored": listing.ignored}
+        )
+    else:
+        print(f"packed {_count(samples, 'sample')} into {_count(len(writer.paths), 'shard')}, {format_size(size)}")
+
+
+@app.command()
+def index(
+    sources: Sources,
+    index_dir: IndexDirOption = None,
+    force: Annotated[bool, typer.Option("--force", help="Rebuild even the indexes that look fresh.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Build the indexes that are missing or stale, so that training need not."""
+    shards = _open(sources, index_dir, rebuild=force)
+    built, samples = sum(shard.was_scanned for shard in shards), sum(shard.contents.header.samples for shard in shards)
+    if as_json:
+        print_json(
+            [{**_summary(shard), "index": str(shard.contents.path), "built": shard.was_scanned} for shard in shards]
+        )
+    else:
+        totals = f"{_count(len(shards), 'shard')}, {_count(samples, 'sample')}"
+        print(f"{totals}: {built:,} indexed, {len(shards) - built:,} up to date")
+
+
+@app.command()
+def check(sources: Sources, index_dir: IndexDirOption = None, as_json: JsonOption = False) -> None:
+    """Read every byte, and compare it with the index's checksums. Exits 1 if a shard is damaged."""
+    from tensorway.shards.catalog import Catalog
+    from tensorway.shards.sources import find_shards
+    from tensorway.shards.verify import verify
+
+    files, catalog, verdicts = find_shards(sources), Catalog(index_dir), []
+    with _progress("checking", len(files)) as advance:
+        for file in files:
+            verdicts.append(verify(file, catalog))
+            for problem in verdicts[-1].problems:
+                print(f"error: {_printable(problem)}", file=sys.stderr)
+            advance()
+    if bare := sum(not verdict.has_index and not verdict.problems for verdict in verdicts):
+        print(f"note: {_count(bare, 'shard')} without an index: only tar headers could be checked", file=sys.stderr)
+    damaged, samples = sum(bool(verdict.problems) for verdict in verdicts), sum(each.samples for each in verdicts)
+    if as_json:
+        print_json([dataclasses.asdict(verdict) for verdict in verdicts])
+    else:
+        print(f"checked {_count(len(files), 'shard')}, {_count(samples, 'sample')}: {damaged or 'none'} damaged")
+    if damaged:
+        raise typer.Exit(1)
+
+
+@app.command()
+def ls(
+    sources: Sources,
+    samples: Annotated[bool, typer.Option("--samples", help="List each sample instead of each shard.")] = False,
+    limit: Annotated[
+        int | None, typer.Option(min=0, max=sys.maxsize, metavar="COUNT", help="Stop after this many.")
+    ] = None,
+    index_dir: IndexDirOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List shards, with their samples' counts and suffixes. Builds missing indexes."""
+    shards = _open(sources, index_dir)
+    if samples:
+        _print_samples(itertools.islice(_samples(shards), limit), as_json)
+        return
+    summaries = [_summary(shard) for shard in shards]
+    if as_json:
+        print_json(summaries[:limit])
+        return
+    rows = [("SHARD", "SUFFIXES", "SAMPLES", "SIZE")]
+    for each in summaries[:limit]:
+        suffixes = " ".join(each["suffixes"][:8]) + " ..." * (len(each["suffixes"]) > 8)
+        rows.append(
+            (_printable(each["shard"]), _printable(suffixes), f"{each['samples']:,}", format_size(each["bytes"]))
+        )
+    total, size = (sum(each[name] for each in summaries) for name in ("samples", "bytes"))
+    print_table(
+        [*rows, (f"total: {_count(len(shards), 'shard')}", "", f"{total:,}", format_size(size))], text_columns=2
+    )
+
+
+def _open(sources: Sequence[str], index_dir: Path | None, *, rebuild: bool = False) -> "list[Shard]":
+    from tensorway.shards.catalog import Catalog
+    from tensorway.shards.sources import find_shards
+
+    files = find_shards(sources)
+    with _progress("indexing", len(files)) as advance:
+        return Catalog(index_dir, rebuild=rebuild).open_all(files, advance)
+
+
+def _summary(shard: "Shard") -> dict[str, Any]:
+    header = shard.contents.header
+    suffixes = sorted({suffix for layout in shard.contents.layouts for suffix in layout[1:]})
+    return {"shard": shard.name, "samples": header.samples, "bytes": header.file_bytes, "suffixes": suffixes}
+
+
+def _samples(shards: "Sequence[Shard]") -> Iterator[dict[str, Any]]:
+    for shard in shards:
+        layouts, (numbers, _, _, sizes, _) = shard.contents.layouts, shard.contents.columns()
+        next_sizes = iter(sizes.tolist())
+        for key, number in zip(shard.contents.keys(), numbers.tolist(), strict=True):
+            members = list(zip(layouts[number], next_sizes, strict=False))[1:]
+            yield {"shard": shard.name, "key": key, "members": dict(members)}
+
+
+def _print_samples(samples: Iterator[dict[str, Any]], as_json: bool) -> None:
+    """As they come, since there may be millions."""
+    print("[" if as_json else "KEY\tMEMBERS\tSHARD\n", end="")
+    for number, sample in enumerate(samples):
+        if as_json:
+            print("," if number else "", json.dumps(sample), sep="\n  ", end="")
+        else:
+            members = ", ".join(f"{suffix} {format_size(size)}" for suffix, size in sample["members"].items())
+            print(*map(_printable, (sample["key"], members, sample["shard"])), sep="\t")
+    print("\n]\n" if as_json else "", end="")
+
+
+@contextlib.contextmanager
+def _progress(label: str, total: int) -> Iterator[Callable[[], object]]:
+    if not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda: bar.advance(task)
+
+
+def _printable(text: str) -> str:
+    """Names come from other people's archives, and must not reach the terminal as control sequences."""
+    return text if text.isprintable() else repr(text)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,171 @@
+"""Finds each shard's index, or builds it: once, under a lock, and again when the shard changes."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from xxhash import xxh3_128_hexdigest
+
+from tensorway import settings
+from tensorway.shards import disk, index, scan
+from tensorway.shards.errors import ShardError, describe
+from tensorway.shards.files import File, LocalFile, RemoteFile, Stamp
+from tensorway.shards.index import Index
+from tensorway.shards.sources import Location
+from tensorway.shards.tar import BLOCK
+
+REMOTE_THREADS = 8
+_NO_VERSION = "none"
+
+log = logging.getLogger("tensorway.shards")
+
+
+class Shard(NamedTuple):
+    name: str
+    # What the index's offsets refer to: the shard itself, or an unpacked copy.
+    file: File
+    stamp: Stamp
+    contents: Index
+    was_scanned: bool
+
+
+def default_index_dir() -> Path:
+    import platformdirs
+
+    home = settings.path_variable("HOME")
+    return (home / "cache" if home else platformdirs.user_cache_path("tensorway")) / "shards"
+
+
+class Catalog:
+    def __init__(self, index_dir: Location | None = None, *, rebuild: bool = False) -> None:
+        self.folder = (settings.typed_path(os.fspath(index_dir)) if index_dir else default_index_dir()).absolute()
+        self._may_write_beside = not index_dir
+        self._rebuild = rebuild
+
+    def open_all(self, files: Sequence[File], progress: Callable[[], object] = lambda: None) -> list[Shard]:
+        def attempt(file: File, wait: bool = False) -> Shard | None:
+            with contextlib.suppress(BlockingIOError):
+                shard = self.open(file, wait=wait)
+                progress()
+                return shard
+            return None
+
+        # Ranks that start together pass over what another is indexing, and so share the work.
+        if any(isinstance(file, RemoteFile) for file in files):
+            with ThreadPoolExecutor(REMOTE_THREADS) as pool:
+                first_pass = list(pool.map(attempt, files))
+        else:
+            first_pass = list(map(attempt, files))
+        second_pass = (shard or attempt(file, wait=True) for file, shard in zip(files, first_pass, strict=True))
+        return [shard for shard in second_pass if shard]
+
+    def open(self, file: File, *, wait: bool = True) -> Shard:
+        try:
+            stamp = file.stamp()
+            return self._find(file, stamp) or self._build(file, stamp, wait)
+        except OSError as error:
+            if isinstance(error, BlockingIOError) and not wait:
+                raise
+            remedy = f"It must be readable, and {self.folder} writable; or choose another folder with index_dir."
+            raise ShardError(f"Cannot index {file.name}: {describe(error)} {remedy}") from error
+
+    def stored(self, file: File) -> Iterator[Index]:
+        """The indexes that there are for a shard, fresh or not."""
+        yield from filter(None, [index.load(self._own_path(file)), file.index_beside()])
+
+    def _own_path(self, file: File) -> Path:
+        name = "".join(letter for letter in Path(file.name).name[:60] if letter.isascii() and letter.isprintable())
+        return self.folder / f"{name}-{xxh3_128_hexdigest(os.fsencode(file.identity))}{index.EXTENSION}"
+
+    def _find(self, file: File, stamp: Stamp) -> Shard | None:
+        if self._rebuild:
+            return None
+        if isinstance(file, LocalFile) and (shard := _if_fresh(file, stamp, file.index_beside())):
+            return shard
+        return _if_fresh(file, stamp, index.load(self._own_path(file)))
+
+    def _build(self, file: File, stamp: Stamp, wait: bool) -> Shard:
+        in_place = file.serves_ranges(stamp.size) and not scan.unpacker(file.read(0, min(BLOCK, stamp.size)))
+        beside = isinstance(file, LocalFile) and in_place and self._may_write_beside and _is_writable(file.path.parent)
+        path = file.index_path if beside and isinstance(file, LocalFile) else self._own_path(file)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with disk.locked(path.with_name(f".{path.name}.lock"), wait=wait):
+            if shard := self._find(file, stamp):
+                return shard
+            earlier = list(self.stored(file))
+            # An upload keeps no times, so the index beside a remote shard is judged by its content. Each sample is
+            # then checked as it arrives.
+            may_adopt = isinstance(file, RemoteFile) and in_place and not self._rebuild
+            uploaded = earlier[-1] if may_adopt and earlier and _is_new_upload(earlier) else None
+            if uploaded and _fits(file, stamp, uploaded):
+                built = uploaded
+            else:
+                built = self._scan(file, stamp, None if in_place else _copy_path(path))
+                _report_change(file, earlier, built)
+            with disk.replacing(path, mtime_ns=int(stamp.version) if beside else None) as output:
+                (built if beside else built.replace(version=stamp.version or _NO_VERSION)).write(output)
+            return _shard(file, stamp, Index(built.header, path), was_scanned=built is not uploaded)
+
+    def _scan(self, file: File, stamp: Stamp, copy_path: Path | None) -> Index:
+        log.info("Indexing %s, which reads it once.", file.name)
+        with contextlib.ExitStack() as stack:
+            copy = stack.enter_context(disk.replacing(copy_path)) if copy_path else None
+            built = scan.scan(file.name, stack.enter_context(file.open(stamp.size, self.folder)), stamp.size, copy)
+            if file.stamp() != stamp:
+                raise ShardError(f"{file.name} changed while it was indexed. Wait until it is written, and try again.")
+            if copy:
+                # Nothing else would tell a copy that a power cut has damaged from a whole one.
+                copy.flush()
+                os.fsync(copy.fileno())
+        return built
+
+
+def _is_new_upload(earlier: Sequence[Index]) -> bool:
+    """Whether the last came from the server, and is not what was already in use for an older version of the shard."""
+    return earlier[-1].path is None and all(old.header.digest != earlier[-1].header.digest for old in earlier[:-1])
+
+
+def _if_fresh(file: File, stamp: Stamp, found: Index | None) -> Shard | None:
+    if not found or (found.header.file_bytes, found.version) != (stamp.size, stamp.version or _NO_VERSION):
+        return None
+    if found.header.copied:
+        with contextlib.suppress(FileNotFoundError):
+            shard = _shard(file, stamp, found, was_scanned=False)
+            return shard if shard.stamp.size == found.header.tar_bytes else None
+        return None
+    # Times alone would miss a swap in a tree whose files all bear one date, as in many container images.
+    trusted = isinstance(file, RemoteFile) and stamp.version
+    return _shard(file, stamp, found, was_scanned=False) if trusted or _fits(file, stamp, found) else None
+
+
+def _fits(file: File, stamp: Stamp, found: Index) -> bool:
+    header = found.header
+    if header.copied or not header.probe_offset + BLOCK <= header.tar_bytes == header.file_bytes == stamp.size:
+        return False
+    return header.probe == index.probe(file.read(0, BLOCK), file.read(header.probe_offset, BLOCK))
+
+
+def _shard(file: File, stamp: Stamp, found: Index, *, was_scanned: bool) -> Shard:
+    if found.header.copied and found.path:
+        copy = LocalFile(_copy_path(found.path))
+        return Shard(file.name, copy, copy.stamp(), found, was_scanned)
+    return Shard(file.name, file, stamp, found, was_scanned)
+
+
+def _copy_path(index_path: Path) -> Path:
+    return index_path.with_suffix(index.COPY_EXTENSION)
+
+
+def _is_writable(folder: Path) -> bool:
+    # Root may write anywhere, but a folder that nobody has leave to write to is meant to stay as it is.
+    return os.access(folder, os.W_OK | os.X_OK) and bool(folder.stat().st_mode & 0o222)
+
+
+def _report_change(file: File, earlier: Sequence[Index], built: Index) -> None:
+    # The new index vouches for whatever is there now, so this is the last moment at which damage can be told.
+    if earlier and all(old.header.digest != built.header.digest for old in earlier):
+        log.warning("%s has changed since it was indexed, and was indexed again.", file.name)

@@ -1,0 +1,213 @@
+"""The index of one shard: where each sample's key and members lie, and their checksums.
+
+The file is an envelope (magic, checksum of all that follows, format version, header length), a MessagePack header,
+five little-endian columns, each as narrow as its values allow, and the keys, ended by NULs. A sample is a run of
+fields: its key, then its members by suffix. The key is a range of the shard like the rest, so reading needs no
+keys in memory.
+"""
+
+import contextlib
+import io
+import os
+import struct
+from array import array
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128
+
+from tensorway.errors import VersionError
+from tensorway.shards import tar
+from tensorway.shards.errors import ShardError
+from tensorway.units import MIB
+
+EXTENSION = ".twindex"
+COPY_EXTENSION = ".twcopy"
+FORMAT_VERSION = 1
+CHECKSUM_MASK = 0xFFFFFFFF
+# Two for each sample: its layout's number and its first byte. Three for each field: its distance from there, its
+# size and its checksum.
+COLUMNS = ("layout", "base", "distance", "size", "checksum")
+
+_MAGIC = b"TWINDEX\0"
+_ENVELOPE = struct.Struct("<8sQII")
+_SUMMED_FROM = 16
+
+Layout = tuple[str, ...]
+Numbers = NDArray[np.integer[Any]]
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Header(msgspec.Struct, frozen=True):
+    samples: Count
+    fields: Count
+    # Each distinct list of field names, and the bytes in a value of each column.
+    layouts: list[Annotated[Layout, msgspec.Meta(min_length=2)]]
+    widths: Annotated[list[Literal[1, 2, 4, 8]], msgspec.Meta(min_length=len(COLUMNS), max_length=len(COLUMNS))]
+    # Of the layouts, columns and keys, and so of every payload. It names the data wherever that lies.
+    digest: bytes
+    # The offset of the last member's header, and the hash of that header and the first.
+    probe_offset: Count
+    probe: int
+    # The size of the tar, and of the file: they differ if that is compressed.
+    tar_bytes: Count
+    file_bytes: Count
+    # Whether the tar is read from an unpacked copy beside this index.
+    copied: bool = False
+    # The shard's modification time or ETag. An index beside a shard has none, so that packing gives the same bytes
+    # each time; its own modification time is set to the shard's instead.
+    version: str = ""
+
+
+class Builder:
+    """Gathers one shard's samples, from the writer or from a scan."""
+
+    def __init__(self) -> None:
+        self.keys: list[bytes] = []
+        self._layouts: dict[Layout, int] = {}
+        self._layout_numbers = array("I")
+        self._fields = array("Q")
+
+    def add(self, key: bytes, layout: Layout, fields: list[int]) -> None:
+        """`fields` holds an offset, a size and a hash for each name of the layout."""
+        self.keys.append(key)
+        self._layout_numbers.append(self._layouts.setdefault(layout, len(self._layouts)))
+        self._fields.fromlist(fields)
+
+    def finish(self, *, probe_offset: int, probe: int, tar_bytes: int) -> "Index":
+        layouts = list(self._layouts)
+        layout = np.asarray(self._layout_numbers)
+        offset, size, checksum = np.asarray(self._fields).reshape(-1, 3).T
+        counts = field_counts(layouts)[layout]
+        base = np.minimum.reduceat(offset, np.cumsum(counts) - counts) if layouts else offset
+        columns = [layout, base, offset - np.repeat(base, counts), size, checksum & np.uint64(CHECKSUM_MASK)]
+        widths: list[Any] = [np.min_scalar_type(column.max(initial=0)).itemsize for column in columns]
+        parts = [column.astype(f"<u{width}").tobytes() for column, width in zip(columns, widths, strict=True)]
+        body = b"".join([*parts, b"\0".join([*self.keys, b""])])
+        # Names that are not UTF-8 have surrogates, which MessagePack refuses.
+        layouts = [tuple(name.encode("unicode_escape").decode() for name in names) for names in layouts]
+        digest = xxh3_128(msgspec.msgpack.encode(layouts))
+        digest.update(body)
+        sizes = tar_bytes, tar_bytes
+        return Index(
+            Header(len(layout), len(size), layouts, widths, digest.digest(), probe_offset, probe, *sizes), body
+        )
+
+
+class Index:
+    """An index whose checksum held. Its columns stay in the file until they are asked for."""
+
+    def __init__(self, header: Header, source: Path | bytes, version: str = "") -> None:
+        self.header = header
+        self.version = header.version or version
+        self.path = source if isinstance(source, Path) else None
+        self._source = source
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return [tuple(name.encode().decode("unicode_escape") for name in names) for names in self.header.layouts]
+
+    def replace(self, **changes: Any) -> "Index":
+        with self._body() as body:
+            return Index(msgspec.structs.replace(self.header, **changes), body.read())
+
+    def write(self, file: BinaryIO) -> None:
+        with self._body() as source:
+            header, body = msgspec.msgpack.encode(self.header), source.read()
+        checksum = xxh3_64(_ENVELOPE.pack(_MAGIC, 0, FORMAT_VERSION, len(header))[_SUMMED_FROM:] + header)
+        checksum.update(body)
+        file.writelines([_ENVELOPE.pack(_MAGIC, checksum.intdigest(), FORMAT_VERSION, len(header)), header, body])
+
+    def read_columns(self, targets: Sequence[Numbers]) -> None:
+        """Fills the leading columns into `targets`, which may be wider, a piece at a time."""
+        with self._body() as body:
+            for target, width in zip(targets, self.header.widths, strict=False):
+                for start in range(0, len(target), MIB):
+                    piece = target[start : start + MIB]
+                    piece[:] = np.frombuffer(body.read(len(piece) * width), f"<u{width}")
+
+    def columns(self) -> list[Numbers]:
+        columns: list[Numbers] = [np.empty(length, np.int64) for length in column_lengths(self.header)]
+        self.read_columns(columns)
+        return columns
+
+    def keys(self) -> list[str]:
+        with self._body() as body:
+            body.seek(_column_bytes(self.header), os.SEEK_CUR)
+            return tar.text(body.read()).split("\0")[:-1]
+
+    @contextlib.contextmanager
+    def _body(self) -> Iterator[BinaryIO]:
+        if isinstance(self._source, bytes):
+            yield io.BytesIO(self._source)
+            return
+        with contextlib.suppress(FileNotFoundError), self._source.open("rb") as file:
+            header = _read_header(file)
+            if header and header.digest == self.header.digest:
+                yield file
+                return
+        raise ShardError(f"The index {self._source} has changed since the dataset was opened. Open the dataset again.")
+
+
+def load(path: Path) -> Index | None:
+    """Returns None for an index that is missing or damaged."""
+    try:
+        with path.open("rb") as file:
+            header = _verify(file, str(path))
+            return Index(header, path, str(os.fstat(file.fileno()).st_mtime_ns)) if header else None
+    except OSError:
+        return None
+
+
+def parse(data: bytes, name: str) -> Index | None:
+    file = io.BytesIO(data)
+    header = _verify(file, name)
+    return Index(header, file.read()) if header else None
+
+
+def probe(first_block: bytes, last_header: bytes) -> int:
+    return xxh3_64_intdigest(first_block + last_header)
+
+
+def field_counts(layouts: Sequence[Layout]) -> Numbers:
+    return np.array([len(layout) for layout in layouts], np.int64)
+
+
+def column_lengths(header: Header) -> list[int]:
+    return [header.samples] * 2 + [header.fields] * 3
+
+
+def _column_bytes(header: Header) -> int:
+    return sum(length * width for length, width in zip(column_lengths(header), header.widths, strict=True))
+
+
+def _verify(file: BinaryIO, name: str) -> Header | None:
+    envelope = file.read(_ENVELOPE.size)
+    if len(envelope) < _ENVELOPE.size or not envelope.startswith(_MAGIC):
+        return None
+    _, stated, version, _ = _ENVELOPE.unpack(envelope)
+    checksum = xxh3_64(envelope[_SUMMED_FROM:])
+    while piece := file.read(MIB // 8):
+        checksum.update(piece)
+    if checksum.intdigest() != stated:
+        return None
+    if version > FORMAT_VERSION:
+        raise VersionError(
+            f"The index {name} has format version {version}, and this release reads {FORMAT_VERSION}. "
+            "Upgrade Tensorway, or delete the index to have it rebuilt."
+        )
+    size = file.tell()
+    file.seek(0)
+    header = _read_header(file)
+    return header if header and file.tell() + _column_bytes(header) <= size else None
+
+
+def _read_header(file: BinaryIO) -> Header | None:
+    try:
+        return msgspec.msgpack.decode(file.read(_ENVELOPE.unpack(file.read(_ENVELOPE.size))[3]), type=Header)
+    except (struct.error, msgspec.DecodeError):
+        return None

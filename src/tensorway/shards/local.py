@@ -1,0 +1,122 @@
+"""Reads samples from files on this host.
+
+With pread, not mmap: a mapping turns a cut file or a lost mount into SIGBUS, reads a cold sample page by page, and
+counts all that was ever touched as the process's memory.
+"""
+
+import os
+import resource
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorway.shards.catalog import Shard
+from tensorway.shards.errors import ShardError, describe
+from tensorway.shards.files import LocalFile, local_stamp
+from tensorway.shards.index import Numbers
+from tensorway.shards.table import Places
+from tensorway.units import KIB
+
+# Up to here, one read and a copy of each member out of it cost less than a read for each member.
+MAX_SPAN_BYTES = 32 * KIB
+# A read that takes longer than this, and a nanosecond for each byte, has waited for a disk or a network.
+COLD_READ_SECONDS = 30e-6
+
+# The descriptors that all readers keep open. They leave most of the process's limit to the rest of the program.
+_kept: set[int] = set()
+
+
+class LocalReader:
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self._shards = shards
+        self._descriptors = np.full(len(shards), -1)
+        self._locks: dict[int, threading.Lock] = {}
+        self._is_cold = False
+        weakref.finalize(self, _close, self._descriptors)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalReader, (self._shards,)
+
+    def read(self, places: Places) -> list[bytes]:
+        end = places.distance + places.size
+        span = np.maximum.reduceat(end, places.bounds[:-1])
+        if span.sum() > MAX_SPAN_BYTES * len(span):
+            return self._read(places.shard[places.owner], places.base[places.owner] + places.distance, places.size)
+        spans = self._read(places.shard, places.base, span)
+        cuts = zip(places.owner.tolist(), places.distance.tolist(), end.tolist(), strict=True)
+        return [spans[owner][start:stop] for owner, start, stop in cuts]
+
+    def _read(self, shards: Numbers, offsets: Numbers, sizes: Numbers) -> list[bytes]:
+        descriptors = self._descriptors[shards]
+        if descriptors.min() < 0:
+            self._keep_open(np.unique(shards[descriptors < 0]).tolist())
+            descriptors = self._descriptors[shards]
+        ranges, total = (descriptors.tolist(), sizes.tolist(), offsets.tolist()), int(sizes.sum())
+        if descriptors.min() >= 0:
+            try:
+                pieces = self._read_open(*ranges, total)
+                if sum(map(len, pieces)) == total:
+                    return pieces
+            except OSError:
+                pass
+        # Some shards cannot be kept open, or one has a fault, which this names.
+        return list(map(self._read_one, shards.tolist(), *ranges))
+
+    def _read_open(self, descriptors: list[int], sizes: list[int], offsets: list[int], total: int) -> list[bytes]:
+        started = time.perf_counter()
+        if self._is_cold:
+            # Lets the device work on the whole batch at once.
+            for descriptor, size, offset in zip(descriptors, sizes, offsets, strict=True):
+                os.posix_fadvise(descriptor, offset, size or 1, os.POSIX_FADV_WILLNEED)
+        pieces = list(map(os.pread, descriptors, sizes, offsets))
+        slack = COLD_READ_SECONDS / (8 if self._is_cold else 1)
+        self._is_cold = time.perf_counter() - started > len(sizes) * slack + total * 1e-9
+        return pieces
+
+    def _read_one(self, number: int, kept: int, size: int, offset: int) -> bytes:
+        descriptor = kept if kept >= 0 else self._open(number)
+        name, data = self._shards[number].name, b""
+        try:
+            # One read gives at most 2 GiB.
+            while len(data) < size and (piece := os.pread(descriptor, size - len(data), offset + len(data))):
+                data += piece
+        except OSError as error:
+            raise ShardError(f"Cannot read {name} at offset {offset}: {describe(error)}") from error
+        finally:
+            if kept < 0:
+                os.close(descriptor)
+        if len(data) < size:
+            raise ShardError(f"{name} was cut at offset {offset + len(data)} while it was in use. Restore it.")
+        return data
+
+    def _keep_open(self, numbers: list[int]) -> None:
+        room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4 - len(_kept)
+        # A lock for each process, since a fork may copy one that is held.
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            for number in numbers[: max(room, 0)]:
+                if self._descriptors[number] < 0:
+                    self._descriptors[number] = descriptor = self._open(number)
+                    _kept.add(descriptor)
+
+    def _open(self, number: int) -> int:
+        shard = self._shards[number]
+        assert isinstance(shard.file, LocalFile)
+        try:
+            descriptor = os.open(shard.file.path, os.O_RDONLY)
+        except OSError as error:
+            raise ShardError(f"Cannot read {shard.name}: {describe(error)} Restore it.") from error
+        if local_stamp(os.fstat(descriptor)) != shard.stamp:
+            os.close(descriptor)
+            raise ShardError(f"{shard.name} has changed since the dataset was opened. Open the dataset again.")
+        return descriptor
+
+
+def _close(descriptors: Numbers) -> None:
+    for descriptor in descriptors[descriptors >= 0].tolist():
+        _kept.discard(descriptor)
+        os.close(descriptor)
+    descriptors[:] = -1

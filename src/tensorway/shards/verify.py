@@ -1,0 +1,60 @@
+"""Reads a shard whole, and holds it against the checksums in its index."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tensorway.shards import index, scan
+from tensorway.shards.catalog import Catalog
+from tensorway.shards.errors import ShardError, describe
+from tensorway.shards.files import File
+
+MAX_NAMED_MEMBERS = 20
+
+
+@dataclass
+class Verdict:
+    shard: str
+    samples: int = 0
+    # Without an index there are no checksums, and only the tar's own structure can be checked.
+    has_index: bool = False
+    problems: list[str] = field(default_factory=list)
+
+
+def verify(file: File, catalog: Catalog) -> Verdict:
+    """Changes nothing: an index rebuilt now would vouch for the damage."""
+    verdict = Verdict(file.name)
+    try:
+        size = file.stamp().size
+        with file.open(size, catalog.folder) as stream:
+            found = scan.scan(file.name, stream, size)
+        stored = list(catalog.stored(file))
+    except (ShardError, OSError) as error:
+        verdict.problems = [str(error) if isinstance(error, ShardError) else f"{file.name}: {describe(error)}"]
+        return verdict
+    verdict.samples, verdict.has_index = found.header.samples, bool(stored)
+    if stored and all(each.header.digest != found.header.digest for each in stored):
+        remedy = "Restore the shard; or, if the change is meant, run: tensorway shards index --force"
+        verdict.problems = [f"{file.name}: {problem}. {remedy}" for problem in _differences(stored[0], found)]
+    return verdict
+
+
+def _differences(stored: index.Index, found: index.Index) -> list[str]:
+    *places, checksums = found.columns()
+    *stored_places, stored_checksums = stored.columns()
+    if stored.layouts != found.layouts or not all(map(np.array_equal, places, stored_places)):
+        return [f"it has {found.header.samples:,} samples, and its index {stored.header.samples:,}, with other members"]
+    layout, base, distance, _ = places
+    layouts, keys = found.layouts, found.keys()
+    counts = index.field_counts(layouts)[layout]
+    firsts = counts.cumsum() - counts
+    rows = np.flatnonzero(checksums != stored_checksums)
+    problems = []
+    for row in rows[:MAX_NAMED_MEMBERS]:
+        sample = firsts.searchsorted(row, "right") - 1
+        suffix = layouts[layout[sample]][row - firsts[sample]]
+        name = keys[sample] if row == firsts[sample] else f"{keys[sample]}.{suffix}"
+        problems.append(f"{name!r} at offset {base[sample] + distance[row]} does not match its checksum")
+    if len(rows) > MAX_NAMED_MEMBERS:
+        problems.append(f"{len(rows) - MAX_NAMED_MEMBERS:,} more members do not match their checksums")
+    return problems or ["its keys are not those in its index"]
