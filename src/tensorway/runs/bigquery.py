@@ -127,7 +127,7 @@ class Dataset:
     def lookup(self, table: Table, ids: Sequence[str], columns: Sequence[str]) -> dict[str, dict[str, Any]]:
         names = ", ".join(f"`{name}`" for name in (table.key, *columns))
         sql = f"SELECT {names} FROM `{self._name(table)}` WHERE `{table.key}` IN UNNEST(@ids)"
-        rows = self._query(sql, [bigquery.ArrayQueryParameter("ids", "STRING", list(ids))])  # type: ignore[no-untyped-call]
+        rows = self._query(sql, [bigquery.ArrayQueryParameter("ids", "STRING", list(ids))])
         return {row[table.key]: row for row in rows}
 
     def registered(self, table: Table) -> list[dict[str, Any]]:

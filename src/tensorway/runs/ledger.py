@@ -47,7 +47,7 @@ class Ledger:
         self._bigquery = bigquery or bigquery_settings.from_environment()
 
     def __repr__(self) -> str:
-        return f"<Ledger {self._name}>"
+        return f"<Ledger {self._store.name}>"
 
     def write(self, rows: Iterable[Row]) -> Receipt:
         """Stores all the rows or none. If it returns they are on disk, and the receipt says where.
@@ -71,7 +71,7 @@ class Ledger:
             except Exception as error:  # The rows are stored, and raising would tell the caller otherwise.
                 report.problems.append(f"The push failed: {error}")
                 report.waiting = max(report.waiting, added)
-        return Receipt(ids=ids, added=added, where=self._name, push=report)
+        return Receipt(ids=ids, added=added, where=self._store.name, push=report)
 
     def query(self, row_type: type[R], /, **where: object) -> list[R]:
         """The rows of that type whose fields equal `where`, oldest first. An unknown field is a KeyError."""
@@ -114,11 +114,6 @@ class Ledger:
     def pull(self, *, timeout: float = 120.0) -> int:
         """Brings the registered ids from BigQuery, and returns how many were new or newer. Bad rows are logged."""
         return self._pull(self._store, self._need_bigquery(), check_seconds(timeout, name="timeout"))
-
-    @property
-    def _name(self) -> str:
-        place = self._store.place
-        return self._store.database.name + ("" if place == REAL else " (test runs)" if place == TEST else f" ({place})")
 
     def _need_bigquery(self) -> BigQuery:
         if self._bigquery is None:

@@ -4,6 +4,7 @@ import re
 from typing import Literal
 
 from tensorway.errors import UsageError
+from tensorway.runs.names import column_called
 from tensorway.runs.schema import Run
 
 Direction = Literal["higher", "lower"]
@@ -32,8 +33,14 @@ def metrics_of(run: Run) -> dict[str, float]:
     return own | (run.named_metrics or {})
 
 
+def named(names: list[str] | None) -> list[str]:
+    """Metrics as a user typed them. A column goes by any of its names, such as MFU, step-time or metrics_mfu."""
+    by_column = {column: name for name, column in COLUMNS.items()}
+    return [by_column.get(column_called(name) or "", name) for name in names or ()]
+
+
 def main_metrics(run: Run) -> list[str]:
-    """What is judged when the user names nothing: one measure of speed, or else each metric whose direction is clear."""
+    """What is judged by default: one measure of speed, or else each metric whose direction is clear."""
     names = list(metrics_of(run))
     return [name for name in names if name in COLUMNS][:1] or [name for name in names if direction(name)] or names
 

@@ -1,6 +1,7 @@
 """The other names that a run's columns go by: `write_run`'s keywords, and what people put at the top of a CSV."""
 
 import re
+from collections.abc import Mapping
 
 from tensorway.runs.schema import RUNS
 
@@ -78,3 +79,9 @@ _COLUMNS = {
 def column_called(name: str) -> str | None:
     """Letter case, spaces and punctuation do not matter."""
     return _COLUMNS.get(_squeeze(name))
+
+
+def missing_flags(values: Mapping[str, object]) -> list[str]:
+    """The flags for what every run needs and these values lack."""
+    needed = ("model_id", "hardware_id", "software_id", "hardware_num_chips")
+    return [f"--{_EVERYDAY[name].split(',')[0]}" for name in needed if values.get(name) is None]

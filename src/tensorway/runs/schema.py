@@ -1,4 +1,4 @@
-"""The five tables, as dataclasses. Names, order and defaults are benchmark_db_writer's; SQL and BigQuery follow these."""
+"""The five tables, as dataclasses. Names, order and defaults are benchmark_db_writer's."""
 
 import dataclasses
 import re

@@ -54,6 +54,7 @@ class Store:
     def __init__(self, database: Database, place: Place) -> None:
         self.database = database
         self.place = place
+        self.name = database.name + ("" if place == REAL else " (test runs)" if place == TEST else f" ({place})")
 
     def add(self, rows: Sequence[Row], *, for_bigquery: bool = True) -> int:
         """Stores all the rows or none, and returns how many were new or changed."""
@@ -94,7 +95,7 @@ class Store:
     def newest(self, where: Mapping[str, object], limit: int, *conditions: sa.ColumnElement[bool]) -> list[Run]:
         query = self._query(RUNS, BRIEF, where).where(*conditions).order_by(runs.c.ran_at.desc(), runs.c.seq.desc())
         with self.database.reading() as connection:
-            return [RUNS.make(row) for row in connection.execute(query.limit(limit)).mappings()]
+            return [RUNS.make(row._asdict()) for row in connection.execute(query.limit(limit))]
 
     def earlier(self, run: Run, limit: int) -> list[Run]:
         """The runs that `run` is compared with, oldest first."""

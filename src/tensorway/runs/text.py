@@ -12,6 +12,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def state(run: Run) -> str:
+    """Empty for a run that counts."""
+    return "failed" if not run.result_success else "" if run.excluded is None else "excluded"
+
+
 def series_name(run: Run) -> str:
     return f"{run.model_id} on {run.hardware_id}"
 

@@ -22,6 +22,7 @@ from tensorway.bench.cache import (
 )
 from tensorway.cache.client import connect
 from tensorway.cache.sizing import MIN_MEMORY_BYTES
+from tensorway.cli.bench.record import RecordOption, record_figures
 from tensorway.cli.common import JsonOption, print_json, print_table
 from tensorway.errors import UsageError
 from tensorway.node.local import local_node
@@ -57,6 +58,7 @@ def cache(
             help="The cache's capacity for --trace. Repeatable. Default: 1000, 10000 and 50000.",
         ),
     ] = None,
+    record: RecordOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Time puts and gets beside memcpy, or replay a serving trace."""
@@ -64,12 +66,20 @@ def cache(
         if blocks:
             raise UsageError("--blocks sets the capacity for a trace. Pass --trace FILE too.")
         shapes = [Shape.parse(text) for text in batch] if batch else DEFAULT_SHAPES
-        figures = _time_batches(shapes, parse_size(data, name="--data"), rounds, transport, address)
+        size = parse_size(data, name="--data")
+        figures = _time_batches(shapes, size, rounds, transport, address)
         print_json([dataclasses.asdict(figure) for figure in figures]) if as_json else print_figures(figures)
+        if record:
+            speeds = {f"{each.batch} {each.subject} {each.operation} GB/s": each.gb_per_second for each in figures}
+            record_figures("cache", speeds, {"batches": shapes, "data": size, "address": address})
     elif address or batch:
         raise UsageError("--trace starts its own nodes, sized by --blocks. Leave out --address and --batch.")
     else:
-        _replay(trace_file, blocks or [1000, 10_000, 50_000], transport or "auto", as_json)
+        replays = _replay(trace_file, blocks or [1000, 10_000, 50_000], transport or "auto")
+        print_json([dataclasses.asdict(replay) for replay in replays]) if as_json else _print_replays(replays)
+        if record:
+            rates = {f"{each.capacity_blocks} blocks hit rate": each.hit_rate for each in replays}
+            record_figures("trace", rates, {"requests": replays[0].requests, "blocks": replays[0].blocks})
 
 
 def print_figures(figures: Sequence[Figure], baselines: Sequence[str] = ("memcpy",)) -> None:
@@ -120,7 +130,7 @@ def _time_batches(
         return figures
 
 
-def _replay(path: Path, capacities: Sequence[int], transport: str, as_json: bool) -> None:
+def _replay(path: Path, capacities: Sequence[int], transport: str) -> list[trace.Replay]:
     requests = trace.read_trace(path)
     replays = []
     for capacity in capacities:
@@ -130,9 +140,10 @@ def _replay(path: Path, capacities: Sequence[int], transport: str, as_json: bool
             connect(node.address, transport=transport) as client,
         ):
             replays.append(trace.replay(client, requests, capacity))
-    if as_json:
-        print_json([dataclasses.asdict(replay) for replay in replays])
-        return
+    return replays
+
+
+def _print_replays(replays: Sequence[trace.Replay]) -> None:
     rows = [("capacity", "requests", "blocks", "hits", "prefix hit rate")]
     rows += [
         (

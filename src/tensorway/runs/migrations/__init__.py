@@ -1,4 +1,4 @@
-"""Alembic's migrations. Revisions are numbered 1, 2, ..., so that a release can tell a newer ledger from an older one."""
+"""Alembic's migrations. Revisions are numbered 1, 2, ..., so that a release can tell when a ledger is newer."""
 
 import threading
 from pathlib import Path

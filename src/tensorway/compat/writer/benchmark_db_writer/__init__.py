@@ -1,1 +1,1 @@
-"""benchmark_db_writer's interface on Tensorway's ledger. Put `tensorway.compat.WRITER_PATH` on sys.path to import it."""
+"""benchmark_db_writer's interface on Tensorway's ledger. It is found at `tensorway.compat.WRITER_PATH`."""

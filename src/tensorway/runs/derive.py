@@ -1,0 +1,49 @@
+"""Works out the metrics that follow from a run's others."""
+
+import functools
+from typing import Any
+
+from tensorway.runs.chips import peak_tflops
+from tensorway.runs.errors import LedgerDownError
+from tensorway.runs.ledger import Ledger
+from tensorway.runs.schema import HARDWARE, MODELS, Run, Table
+
+
+class Deriver:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._registered = functools.cache(self._look_up)
+
+    def fill_in(self, run: Run, *, estimate_flops: bool = False) -> list[str]:
+        """Sets tokens a second and MFU where they are missing. Returns what the user should know about them."""
+        notes = []
+        if run.metrics_tokens_per_second is None and run.metrics_step_time:
+            tokens = (run.workload_gbs or 0) * (run.workload_sequence_length or 0)
+            run.metrics_tokens_per_second = tokens / run.metrics_step_time or None
+        if run.metrics_mfu is not None:
+            return []
+        tflops = run.metrics_tflops_per_second
+        if tflops is None and estimate_flops and run.metrics_tokens_per_second and run.hardware_num_chips:
+            model = self._registered(MODELS, run.model_id)
+            if model and model.parameter_size_in_billions:
+                tflops = (
+                    6e-3 * model.parameter_size_in_billions * run.metrics_tokens_per_second / run.hardware_num_chips
+                )
+                notes.append("It gives no TFLOP/s, so MFU counts 6 FLOPs a parameter and token, as for a dense model.")
+        if tflops is None or (hardware := self._registered(HARDWARE, run.hardware_id)) is None:
+            return []
+        if not (peak := peak_tflops(hardware, run.workload_precision)):
+            return [f"It gets no MFU, since the peak of {run.hardware_id!r} is unknown. Register it with --tflops."]
+        if tflops > peak:
+            return [
+                f"It gets no MFU, since that would be {tflops / peak:.0%}, above 1: {tflops:.4g} TFLOP/s a chip "
+                f"against a peak of {peak:g}. Check the hardware and the precision."
+            ]
+        run.metrics_mfu = tflops / peak
+        return notes
+
+    def _look_up(self, table: Table, key: str) -> Any:
+        try:
+            return next(iter(self._ledger.query(table.row_type, **{table.key: key})), None)
+        except LedgerDownError:
+            return None  # The run is still worth keeping for later.

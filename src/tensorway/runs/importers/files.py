@@ -1,0 +1,47 @@
+"""Opens what is to be imported as lines of text, in bounded memory."""
+
+import contextlib
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+from tensorway.runs.errors import InvalidRowError
+from tensorway.runs.text import plain
+from tensorway.units import MIB
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    """A regular file, which can be read twice."""
+    name: str
+    encoding: str | None = None
+
+    @contextlib.contextmanager
+    def open(self, *, newline: str | None = None) -> Iterator[TextIO]:
+        """A byte that the encoding lacks becomes a surrogate, for each reader to ignore or refuse."""
+        try:
+            with self.path.open("rb") as raw:
+                data = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+                encoding = self.encoding or json.detect_encoding(data.peek(4)[:4])
+                errors = "replace" if encoding.lower().startswith(("utf-16", "utf-32")) else "surrogateescape"
+                with io.TextIOWrapper(data, encoding, errors, newline) as text:
+                    yield text
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise self.error(None, f"It is a damaged gzip file ({error}).") from None
+
+    def lines(self, max_characters: int = MIB) -> Iterator[tuple[int, str]]:
+        """Numbered lines with their ends. A longer line than `max_characters` comes in pieces."""
+        number = 1
+        with self.open() as file:
+            while line := file.readline(max_characters):
+                yield number, line
+                number += line[-1] == "\n"
+
+    def error(self, line: int | None, problem: object) -> InvalidRowError:
+        return InvalidRowError(f"{plain(self.name)}{f', line {line}' if line else ''}: {problem} Nothing was stored.")
