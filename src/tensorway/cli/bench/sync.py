@@ -1,0 +1,86 @@
+import dataclasses
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensorway import host, settings
+from tensorway.bench import sync as bench
+from tensorway.cli.bench.record import RecordOption, record_figures
+from tensorway.cli.common import JsonOption, print_json, print_table
+from tensorway.errors import UsageError
+from tensorway.units import MIB, format_size, parse_size
+
+
+def sync(
+    data: Annotated[str, typer.Option(metavar="SIZE", help="The size of the four large files together.")] = "1GiB",
+    files: Annotated[int, typer.Option(min=1, metavar="COUNT", help="How many files of 4KiB.")] = 20_000,
+    rounds: Annotated[int, typer.Option(min=1, metavar="COUNT", help="Timed rounds, after one to warm up.")] = 5,
+    folder: Annotated[
+        Path,
+        typer.Option("--dir", metavar="DIR", exists=True, file_okay=False, help="Where the files go, and are removed."),
+    ] = settings.SHARED_MEMORY_DIR,
+    record: RecordOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Time syncs through a private node, start-up included, and count what an edit and a fan-out send."""
+    size = parse_size(data, name="--data")
+    if size < MIB:
+        raise UsageError(f"--data is {format_size(size)}, too little to time. Pass at least 1MiB.")
+    small_bytes = files * bench.SMALL_FILE_BYTES
+    needed = size + small_bytes + max(bench.FAN_OUT * size, small_bytes)
+    in_memory = folder.resolve().is_relative_to(settings.SHARED_MEMORY_DIR)
+    if needed > host.free_space(folder) or (in_memory and needed > host.available_memory()):
+        raise UsageError(
+            f"The benchmark needs {format_size(needed)} in {folder}, more than is free. Lower --data, or pass --dir."
+        )
+    with tempfile.TemporaryDirectory(prefix="tensorway-bench-", dir=folder.resolve()) as scratch:
+        top = Path(scratch)
+        with bench.private_node(top) as tensorway:
+            print("making the files ...", file=sys.stderr)
+            large, small = bench.make_large(top / "large", size), bench.make_small(top / "small", files)
+            print("timing ...", file=sys.stderr)
+            figures = bench.measure([tensorway], large, small, top / "target", rounds=rounds)
+            edit = bench.edit_share(tensorway, large, top / "target")
+            copies = bench.fan_out_copies(tensorway, large, top / "target")
+    traffic = {"edit_wire_share": edit, "fan_out_copies": copies}
+    if as_json:
+        print_json({"figures": [dataclasses.asdict(figure) for figure in figures], **traffic})
+    else:
+        print_figures(figures, size, files)
+        print_traffic(edit, copies)
+    if record:
+        metrics = {f"{figure.workload}_seconds": figure.seconds for figure in figures}
+        record_figures("sync", metrics | traffic, {"data_bytes": size, "files": files, "dir": str(folder.resolve())})
+
+
+def print_figures(figures: Sequence[bench.Figure], size: int, files: int, baselines: Sequence[str] = ()) -> None:
+    times = {(figure.workload, figure.subject): figure.seconds for figure in figures}
+    titles = {
+        "large": f"{format_size(size)} in {bench.LARGE_FILES} files",
+        "small": f"{files:,} files of {format_size(bench.SMALL_FILE_BYTES)}",
+        "unchanged": "the same, unchanged",
+    }
+    rows = [["workload", "with", "seconds", "range", "rate", *(f"x {name}" for name in baselines)]]
+    rows += [
+        [
+            title,
+            figure.subject,
+            f"{figure.seconds:.3f}",
+            f"{figure.fastest_seconds:.3f}-{figure.slowest_seconds:.3f}",
+            f"{size / figure.seconds / 1e9:.2f} GB/s" if name == "large" else f"{files / figure.seconds:,.0f} files/s",
+            *(f"{times[name, baseline] / figure.seconds:.2f}" for baseline in baselines),
+        ]
+        for name, title in titles.items()
+        for figure in figures
+        if figure.workload == name
+    ]
+    print_table(rows, text_columns=2)
+
+
+def print_traffic(edit: float, copies: float) -> None:
+    print(f"\nA contiguous 1% edit puts {edit:.2%} of the file on the wire.")
+    print(f"For {bench.FAN_OUT} targets the source sends {copies:.3f} copies.")
