@@ -86,7 +86,11 @@ class Catalog:
             return None
         if isinstance(file, LocalFile) and (shard := _if_fresh(file, stamp, file.index_beside())):
             return shard
-        return _if_fresh(file, stamp, index.load(self._own_path(file)))
+        own = index.load(self._own_path(file))
+        # Where a server gives no versions, a new index on it is the one sign of a shard repacked in the same shape.
+        if own and not stamp.version and (uploaded := file.index_beside()) and _is_new_upload([own, uploaded]):
+            return None
+        return _if_fresh(file, stamp, own)
 
     def _build(self, file: File, stamp: Stamp, wait: bool) -> Shard:
         in_place = file.serves_ranges(stamp.size) and not scan.unpacker(file.read(0, min(BLOCK, stamp.size)))

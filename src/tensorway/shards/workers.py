@@ -32,12 +32,17 @@ class Workers:
 
     def run(self, route: Pass) -> Iterator[Any]:
         self._tasks.route = route
+        parcels: Any = iter(self._loader)
         try:
-            for parcel in self._loader:
+            for parcel in parcels:
                 yield parcel.open()
-        except RuntimeError as error:
-            # A worker was killed, or has hung past the timeout, and could not say where.
-            if not str(error).startswith("DataLoader") or not (samples := self._job.samples_at_work()):
+        except Exception as error:
+            # torch's own errors are of a worker that was killed, or has hung, and could not say where.
+            samples = self._job.samples_at_work() if str(error).startswith("DataLoader") else []
+            # Or the error's traceback would keep the workers alive. The next loop starts new ones.
+            self._loader._iterator = None
+            parcels._shutdown_workers()
+            if not samples:
                 raise
             raise SampleError(f"{describe(error)} The workers were at the {' and the '.join(samples)}.") from error
 
@@ -75,6 +80,8 @@ class _Job:
 
     def samples_at_work(self) -> list[str]:
         numbers: Numbers = np.array([slot[0] for slot in self._at_work if slot[0] != _IDLE])
+        for slot in self._at_work:
+            slot[0] = _IDLE
         reader = self._maker.reader
         return [reader.describe(reader.read(numbers), position) for position in range(len(numbers))]
 

@@ -56,7 +56,7 @@ class Writer:
         max_samples: int | None = None,
     ) -> None:
         self._shard: _ShardFile | None = None
-        self._is_open = False
+        self._is_open = self._has_failed = False
         if not isinstance(prefix, str) or not re.fullmatch(r"[^./\0][^/\0]*", prefix) or len(os.fsencode(prefix)) > 200:
             raise UsageError(f"The prefix {prefix!r} cannot start a file's name. Use one like 'train'.")
         if "://" in os.fspath(folder):
@@ -132,11 +132,14 @@ class Writer:
             shard.add(key, layout, fields, pieces, size)
         except BaseException:
             # Half a sample may be in the file.
+            self._has_failed = True
             self._release()
             raise
 
     def close(self) -> None:
         """Puts the shards in place, flushed to disk, and removes the earlier ones with this prefix."""
+        if self._has_failed:
+            raise ShardError(f"An earlier write failed, so nothing was put in {self._folder}. Pack again.")
         if not self._is_open:
             return
         try:

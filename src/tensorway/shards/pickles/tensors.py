@@ -37,7 +37,7 @@ _DTYPES = {
 # A pickled tensor holds a whole torch.save of its storage. This is that file up to the count of items, as torch
 # writes it on a little-endian machine; it spares five more pickles for each tensor.
 _SAVED_STORAGE = re.compile(
-    rb"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19\.\x80\x02M\xe9\x03\.\x80\x02}.{40,60}little_endianq.\x88.{50,70}?uu\."
+    rb"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19\.\x80\x02M\xe9\x03\.\x80\x02}.{34}little_endianq.\x88.{60}uu\."
     rb"\x80\x02\(X\x07\0\0\0storageq\0ctorch(?:\.storage)?\n(\w+)Storage\nq\x01X.\0\0\0\d+q\x02X.\0\0\0[\w:]+q\x03"
     rb"(?:K.|M..|J....)Ntq\x04Q\.\x80\x02\]q\0X.\0\0\0\d+q\x01a\.(.{8})",
     re.DOTALL,

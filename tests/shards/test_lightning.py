@@ -1,0 +1,151 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from shards.helpers import labels, pack
+
+from tensorway import UsageError
+from tensorway.shards import DataModule, Dataset, Loader
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+EXAMPLE = Path(__file__).parents[2] / "examples/resume_training.py"
+
+
+class Crash(Exception):
+    pass
+
+
+class Model(lightning.LightningModule):
+    def __init__(self, crash_step=None):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+        self.crash_step, self.trained, self.evaluated = crash_step, [], []
+
+    def training_step(self, batch):
+        if self.global_step == self.crash_step:
+            raise Crash
+        self.trained.append(batch)
+        return self.weight.sum()
+
+    def on_validation_start(self):
+        self.evaluated.append([])
+
+    def validation_step(self, batch):
+        self.evaluated[-1] += batch["cls"].tolist()
+
+    on_test_start, test_step = on_validation_start, validation_step
+
+    def predict_step(self, batch):
+        return batch
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def trainer(*callbacks, **options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return lightning.Trainer(
+        accelerator="cpu", callbacks=list(callbacks), enable_checkpointing=bool(callbacks), **quiet, **options
+    )
+
+
+def epochs(folder, count):
+    loader = Loader(Dataset(folder), 8, shuffle=True)
+    return [label for _ in range(count) for label in labels(loader)]
+
+
+@pytest.mark.parametrize("resume_ranks", [2, 3])
+def test_two_killed_ranks_resume_with_each_sample_once(resume_ranks):
+    command = [sys.executable, EXAMPLE, "--resume-ranks", str(resume_ranks)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert [line for line in result.stdout.splitlines() if "[Gloo]" not in line][-4:] == [
+        "2 ranks died of SIGKILL at step 13",
+        "the checkpoint of step 10 had trained on 160 samples",
+        f"{resume_ranks} ranks resumed, and trained on 339",
+        "each sample came exactly once",
+    ]
+
+
+@pytest.mark.parametrize("has_val", [False, True])
+@pytest.mark.parametrize("way", ["steps", "validation", "epoch end", "max_steps", "exception"])
+def test_every_kind_of_checkpoint_resumes_exactly(folder, tmp_path, way, has_val):
+    val = pack(tmp_path / "val", 3) if has_val or way == "validation" else None
+    # An epoch has 7 steps, so these fall inside one, on its last step and in the next.
+    for step in {"validation": [3, 7], "epoch end": [7], "exception": [3, 6, 7]}.get(way, [3, 7, 9]):
+        path, first = tmp_path / f"{step}.ckpt", Model(crash_step=None if way == "max_steps" else step)
+        when = {
+            "steps": {"every_n_train_steps": step},
+            "validation": {"save_on_train_epoch_end": False},
+            "epoch end": {"save_on_train_epoch_end": True},
+        }
+        if way == "max_steps":
+            (stopped := trainer(max_steps=step)).fit(first, DataModule(folder, val=val, batch_size=8))
+            stopped.save_checkpoint(path)
+        else:
+            saver = OnExceptionCheckpoint(tmp_path, str(step))
+            if way in when:
+                saver = ModelCheckpoint(tmp_path, str(step), **when[way])
+            crashing = trainer(saver, max_epochs=3, val_check_interval=step if way == "validation" else 1.0)
+            with pytest.raises(Crash):
+                crashing.fit(first, DataModule(folder, val=val, batch_size=8))
+
+        for batch_size, limit in [(8, {}), (5, {}), (20, {}), (8, {"max_steps": 99}), (20, {"max_steps": 99})]:
+            second = Model()
+            module = DataModule(folder, val=val, batch_size=batch_size)
+            trainer(max_epochs=3, num_sanity_val_steps=0, **limit).fit(second, module, ckpt_path=path)
+            assert labels(first.trained + second.trained) == epochs(folder, 3), (step, batch_size, limit)
+            assert not val or len(second.evaluated) >= 3 - step // 7, (step, batch_size, limit)
+
+
+def test_a_trainer_goes_on_across_fits_and_reloads_and_a_new_one_starts_over(folder):
+    module, model = DataModule(folder, batch_size=8), Model()
+    running = trainer(max_steps=3, max_epochs=2, reload_dataloaders_every_n_epochs=1)
+    running.fit(model, module)
+    running.fit_loop.epoch_loop.max_steps = 10
+    running.fit(model, module)
+    assert labels(model.trained) == epochs(folder, 2)[: 53 + 24]
+    trainer(max_epochs=1).fit(fresh := Model(), module)
+    assert labels(fresh.trained) == epochs(folder, 1)
+
+
+def test_a_limit_on_batches_ends_the_epoch_also_after_a_resume(folder, tmp_path):
+    (first := trainer(max_epochs=1, limit_train_batches=2)).fit(Model(), DataModule(folder, batch_size=8))
+    first.save_checkpoint(tmp_path / "x.ckpt")
+    module, model = DataModule(folder, batch_size=8), Model()
+    trainer(max_epochs=2, limit_train_batches=2).fit(model, module, ckpt_path=tmp_path / "x.ckpt")
+    assert labels(model.trained) == epochs(folder, 2)[53 : 53 + 16]
+
+
+def test_a_plain_loader_resumes_too(folder, tmp_path):
+    first, second = Model(crash_step=3), Model()
+    with pytest.raises(Crash):
+        trainer(ModelCheckpoint(tmp_path, "x", every_n_train_steps=3), max_epochs=2).fit(
+            first, Loader(Dataset(folder), 8, shuffle=True)
+        )
+    trainer(max_epochs=2).fit(second, Loader(Dataset(folder), 8, shuffle=True), ckpt_path=tmp_path / "x.ckpt")
+    assert labels(first.trained + second.trained) == epochs(folder, 2)
+
+
+def test_each_evaluation_has_each_sample_once_even_after_the_sanity_check(folder):
+    module, model = DataModule(folder, val=folder, test=folder, predict=folder, batch_size=8), Model()
+    running = trainer(max_epochs=1, val_check_interval=3)
+    running.fit(model, module)
+    running.validate(model, module, verbose=False)
+    running.test(model, module, verbose=False)
+    assert model.evaluated == [list(range(16)), *[list(range(53))] * 4]
+    assert labels(running.predict(model, module)) == list(range(53))
+
+
+def test_a_missing_split_and_other_data_are_named(folder, tmp_path):
+    with pytest.raises(UsageError, match="no test data"):
+        trainer().test(Model(), DataModule(folder, batch_size=8))
+    (first := trainer(max_steps=2)).fit(Model(), DataModule(folder, batch_size=8))
+    first.save_checkpoint(tmp_path / "x.ckpt")
+    other = DataModule(pack(tmp_path / "other", 52), batch_size=8)
+    with pytest.raises(UsageError, match="other data"):
+        trainer(max_epochs=1).fit(Model(), other, ckpt_path=tmp_path / "x.ckpt")
