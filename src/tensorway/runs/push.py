@@ -76,7 +76,9 @@ class _Sender:
         page = query
         while True:
             with self.store.database.reading() as connection:
-                self.entries: dict[str, int] = dict(connection.execute(page.limit(BATCH_ROWS)).tuples().all())
+                self.entries: dict[str, int] = {
+                    each.row_id: each.seq for each in connection.execute(page.limit(BATCH_ROWS))
+                }
             rows = self.store.get(self.table, self.entries)
             # Someone has deleted these from the ledger by hand.
             self._settle([key for key in self.entries if key not in rows], {})

@@ -30,11 +30,12 @@ _SHAPES = re.compile(
 _URL_LOGIN = re.compile(r"""(?<=://)(?:([^\s/:@"']{0,256}+:)(?!\d{1,5}/)[^\s"']{1,1024}|[^\s/:@"']{1,1024}+)(?=@)""")
 _NAMED = re.compile(r"""(?<![\w.-])(?:(--[\w-]{1,128}+)[ \t]++(?![-=:])|([\w.-]{1,128}+)\\?["']?[ \t]*+[=:][ \t]*+)""")
 _QUOTED = r"""(?P<quote>\\?["'])(?P<quoted>(?s:\\.|.)*?)(?:(?P=quote)|\Z)"""
-_VALUE = re.compile(_QUOTED + r"|(?:(?:Basic|Bearer) )?\S*?(?=\s|\Z|[&;,][\w.-]{1,128}=)")
+_VALUE = re.compile(_QUOTED + r"|(?:(?:Basic|Bearer) )?\S*?(?=[,;]?\s|\Z|[&;,][\w.-]{1,128}=)")
 # As `env` prints it: unquoted, perhaps with spaces and on several lines, up to the next variable.
 _VARIABLE = re.compile(
     _QUOTED
-    + r"|(?s:.*?)(?=\n(?:export |declare -x )?[A-Za-z_][\w.-]{0,128}=(?![=\s])|[ ,;][A-Z_][A-Z\d_]{1,128}=|\n?\Z)"
+    + r"|(?s:.*?)"
+    + r"(?=\r?\n(?:export |declare -x )?[A-Za-z_][\w.-]{0,128}=(?![=\s])|(?:[,;] ?| )[A-Z_][A-Z\d_]{0,128}=|\r?\n?\Z)"
 )
 
 

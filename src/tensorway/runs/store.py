@@ -106,7 +106,7 @@ class Store:
 
     def find(self, run_id: str) -> Run:
         """The run with this id, or the only one whose id starts so."""
-        if not (found := self.get(RUNS, [run_id])):
+        if not (found := self.get(RUNS, [run_id])) and run_id:
             starts = sa.func.substr(runs.c.run_id, 1, len(run_id)) == run_id
             with self.database.reading() as connection:
                 ids = connection.scalars(self._query(RUNS, ["run_id"], {}).where(starts).limit(2)).all()

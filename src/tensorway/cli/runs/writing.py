@@ -127,6 +127,8 @@ def _regular_file(path: Path, stack: contextlib.ExitStack) -> Path:
         return path
     if path.is_dir() and str(path) != "-":
         raise UsageError(f"{str(path)!r} is a folder. Name its files, as in {path / '*.log'}")
+    if not path.exists() and str(path) != "-":
+        raise UsageError(f"{str(path)!r} does not exist. Nothing was stored.")
     copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="tensorway-import-"))  # noqa: SIM115
     shutil.copyfileobj(sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb")), copy)
     copy.flush()

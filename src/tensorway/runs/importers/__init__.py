@@ -115,7 +115,7 @@ def _detect(source: Source) -> str | spreadsheet.Layout:
     if first.startswith("{") and has_an_id and f'"{maxtext.STEP_TIME_KEY}":' not in first:
         return "export"
     layout = None if first.startswith("{") else spreadsheet.find_header(source)
-    if layout and layout.title_lines == 0:
+    if layout and layout.is_certain:
         return layout
     for _, line in source.lines():
         if maxtext.CONSOLE_MARK in line:

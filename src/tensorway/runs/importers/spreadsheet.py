@@ -32,6 +32,8 @@ _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 class Layout:
     delimiter: str
     title_lines: int
+    is_certain: bool
+    """The header names a metric, as a log's line that happens to hold "time" and a comma does not."""
 
 
 @dataclass
@@ -53,7 +55,7 @@ def find_header(source: Source) -> Layout | None:
             names = next(csv.reader([line[:65536].replace("\0", "")], delimiter=delimiter, skipinitialspace=True), [])
             known = {_field_of(name.strip())[0] for name in names} - {None}
             if len(known) > most and len(names) > 1:
-                best, most = Layout(delimiter, number - 1), len(known)
+                best, most = Layout(delimiter, number - 1, not known.isdisjoint(COLUMNS.values())), len(known)
     return best
 
 

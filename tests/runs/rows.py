@@ -1,0 +1,28 @@
+"""Runs for the tests to write."""
+
+import itertools
+from datetime import UTC, datetime, timedelta
+
+from tensorway.runs import Run
+
+IDS = ("--model", "llama", "--hardware", "a3", "--software", "jax")
+KEYWORDS = {"model_id": "llama", "hardware_id": "a3", "software_id": "jax", "number_of_chips": 8}
+
+_numbers = itertools.count()
+
+
+def run(run_id=None, **fields):
+    needed = {"model_id": "llama", "software_id": "jax", "hardware_id": "a3", "hardware_num_chips": 8}
+    needed |= {"result_success": True, "update_person_ldap": "ci"}
+    return Run(**{"run_id": f"made-{next(_numbers)}" if run_id is None else run_id, **needed, **fields})
+
+
+def nightly(values, *, name="night", field="metrics_mfu", **fields):
+    """One run a day from 1 January 2025, with the ids night-0, night-1, ..."""
+    first = datetime(2025, 1, 1, tzinfo=UTC)
+    return [
+        run(
+            f"{name}-{day}", start_time=first + timedelta(days=day), git_commit=f"{day:07x}", **{field: value}, **fields
+        )
+        for day, value in enumerate(values)
+    ]

@@ -1,0 +1,108 @@
+import json
+import os
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from runs.rows import KEYWORDS
+
+from tensorway.runs import write_run
+from tensorway.runs.redact import redact
+
+# Put together here, so that scanners do not take them for real ones.
+HUB_TOKEN = "hf" + "_" + "leak" * 8
+PEM = "-----BEGIN RSA PRIVATE" + " KEY-----\nleakAAAA\nleakBB==\n-----END RSA PRIVATE KEY-----"
+SECRETS = {
+    "HF_TOKEN": "leak1",
+    "AWS_SECRET_ACCESS_KEY": "leak/2+x=",
+    "WANDB_API_KEY": "leak3",
+    "PGPASSWORD": "two leak words",
+    "db_pass": "leak'\"quotes",
+    "MYSQL_PWD": "leak6",
+    "githubToken": "leak7",
+    "TLS_KEY": "leak8\nleak9 on a second line",
+    "DEPLOY": PEM,
+    "DATABASE_URL": "postgresql://team:p@ss/leak@db.internal:5432/runs",
+    "REMOTE": "https://leakleak@git.internal/repo",
+    "REDIS": "redis://:leak@cache:6379",
+    "SIGNED": "https://store.internal/file?se=2025&sig=leak&sp=r",
+    "ARGS": f"train --password leak --steps 5 {HUB_TOKEN}",
+    "HEADER": "Authorization: Bearer leakleakleak",
+    "NESTED": '{"client_secret": "leak"}',
+    "LONG_SECRET": "leak-0123456789",
+    "LAST_COMMAND": "login leak-0123456789",
+}
+HARMLESS = {
+    "PATH": "/usr/bin:/bin",
+    "PWD": "/work",
+    "TOKENIZERS_PARALLELISM": "false",
+    "MAX_TOKENS": "4096",
+    "XLA_FLAGS": "--xla_gpu_enable_triton_gemm=false --xla_dump_to=/tmp/x",
+    "HF_ENDPOINT": "https://mirror.internal:8443/models/a@main",
+    "KEYBOARD": "us",
+}
+SPELLINGS = {
+    "json": json.dumps,
+    "indented json": lambda env: json.dumps(env, indent=2),
+    "repr": repr,
+    "os.environ": lambda env: f"environ({env!r})",
+    "pairs": lambda env: repr(list(env.items())),
+    "kubernetes": lambda env: json.dumps([{"name": name, "value": value} for name, value in env.items()]),
+    "lines": lambda env: "".join(f"{name}={value}\n" for name, value in env.items()),
+    "windows lines": lambda env: "".join(f"{name}={value}\r\n" for name, value in env.items()),
+    "exports": lambda env: "".join(f"declare -x {name}={json.dumps(value)}\n" for name, value in env.items()),
+    "cut json": lambda env: json.dumps(env)[:-1],
+}
+
+
+@pytest.mark.parametrize("spell", SPELLINGS.values(), ids=SPELLINGS)
+def test_secrets_go_and_all_else_stays(spell):
+    redacted = redact(spell(SECRETS | HARMLESS), environment=True)
+    assert "leak" not in redacted
+    assert all(text in redacted for text in (*SECRETS, *HARMLESS.values(), "db.internal:5432/runs", "--steps 5"))
+    assert redact(redacted, environment=True) == redacted
+    assert redact(spell(HARMLESS), environment=True) == spell(HARMLESS)
+
+
+@pytest.mark.parametrize("separator", [" ", ",", ", ", ";"])
+def test_variables_on_one_line_are_told_apart(separator):
+    text = separator.join(["HF_TOKEN=leak", "A=1", "API_KEY=leak", "B=2"])
+    assert redact(text, environment=True) == text.replace("leak", "[redacted]")
+
+
+def test_a_configuration_keeps_its_tokenizer():
+    config = {
+        "tokenizer_path": "a",
+        "eos_token_id": 2,
+        "key_proj": "remat",
+        "num_key_value_heads": 8,
+        "time_per_token": 3,
+    }
+    assert json.loads(redact(json.dumps(config | {"hf_access_token": "x", "password": 1234}))) == config | {
+        "hf_access_token": "[redacted]",
+        "password": "[redacted]",
+    }
+
+
+def test_no_secret_reaches_the_file(register, home, monkeypatch):
+    ledger = register()
+    for name, value in SECRETS.items():
+        monkeypatch.setenv(name, value)
+    for environment in (os.environ, str(os.environ)):
+        run_id = write_run(**KEYWORDS, env_variables=environment, comment=SECRETS["REMOTE"], xla_flags=SECRETS["ARGS"])
+        assert "WANDB_API_KEY" in ledger.get(run_id).configs_env
+    assert b"leak" not in (home / "runs.sqlite").read_bytes()
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.text("ab =:,{}[]'\"\\\né"), st.sampled_from([json.dumps, repr]))
+def test_any_value_of_a_secret_goes(value, spell):
+    assert redact(spell({"A_TOKEN": f"x{value}", "B": "1"}), environment=True) == spell(
+        {"A_TOKEN": "[redacted]", "B": "1"}
+    )
+
+
+@pytest.mark.parametrize("piece", ["a", "://a:", "TOKEN=", 'key="\\', "[", "eyJ", "-", " ", "-----BEGIN PRIVATE KEY-"])
+def test_long_odd_text_is_read_in_one_pass(piece):
+    # A pattern that starts again at each character would run into the suite's time limit.
+    assert redact(piece * (150_000 // len(piece)), environment=True)[0] in (piece[0], "[")
