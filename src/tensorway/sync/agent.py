@@ -43,7 +43,7 @@ def serve(channel: Channel, rights: Rights) -> None:
                 from tensorway.sync.removal import remove_path
 
                 channel.say_last(messages.Removed(remove_path(request.path, rights.allowed)))
-        except (LostError, PeerFailedError):
+        except PeerFailedError:
             pass
         except (TensorwayError, OSError) as error:
             channel.say_last(messages.Failed(str(error)))
@@ -119,7 +119,7 @@ def _serve_source(channel: Channel, request: Open, rights: Rights) -> None:
                 try:
                     onward.send(messages.Receive(order.route[1:], relayed=False))
                     done = sender.send(source, onward, dry_run=options.dry_run)
-                except LostError as error:
+                except (LostError, PeerFailedError) as error:
                     done = Done([messages.Outcome(error=str(error))], source.notes)
             channel.say_last(done)
             return

@@ -273,6 +273,9 @@ class _Job:
                     return sender.send(source, head.channel, dry_run=options.dry_run)
             except (LostError, PeerFailedError) as error:
                 return Done([Outcome(error=str(error))], source.notes)
+            except SyncError as error:
+                head.channel.say_last(messages.Failed(str(error)))  # Returns once the target has tidied up.
+                raise
         if head.location.kind == "local":
             from tensorway.sync.receiver import receive
             from tensorway.sync.target import Target

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 _FREE_SPACE = "Free some space there, and run it again."
 _PERMISSIONS = "Check its owner and mode."
+_MOUNT = "A mount point there can be neither removed nor replaced. Unmount it, or leave it out."
 _REMEDIES = {
     errno.ENOSPC: _FREE_SPACE,
     errno.EDQUOT: _FREE_SPACE,
@@ -20,6 +21,8 @@ _REMEDIES = {
     errno.ENOTDIR: "Check the path.",
     errno.EROFS: "Choose a folder that can be written to.",
     errno.EFBIG: "Choose a file system that takes a file so large.",
+    errno.EBUSY: _MOUNT,
+    errno.EXDEV: _MOUNT,
     errno.ENAMETOOLONG: "Shorten the name.",
 }
 

@@ -1,7 +1,9 @@
 """Which paths a sync leaves alone."""
 
+import codecs
 import fnmatch
 import os
+import re
 from collections.abc import Callable
 
 from tensorway.errors import UsageError
@@ -11,22 +13,26 @@ from tensorway.sync.messages import Options
 # Takes a path from the top of the tree, and whether it is a folder. The folders above it have passed already.
 Matcher = Callable[[bytes, bool], bool]
 
+_END = "\0"  # ends each pattern and each path, and is in no name
+_TRAILING_SPACES = re.compile(r"(?<!\\) +$")
+
 
 def gitignore(patterns: list[bytes]) -> Matcher | None:
     if not patterns:
         return None
     from pathspec import GitIgnoreSpec
 
-    lines = [_text(pattern) for pattern in patterns]
+    # Patterns that were read from a file may still have its byte-order mark and line ends.
+    lines = [_text(pattern.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")) for pattern in patterns]
     for line in lines:
         try:
             GitIgnoreSpec.from_lines([line])
         except Exception:  # its own error, or that of whichever regular-expression library it chose
             raise UsageError(f"Cannot read the pattern '{printable(line)}'. Write it as in .gitignore.") from None
-    # Given "logs/", pathspec would match "logs/*" too, and so prune a folder in which "!logs/keep" names a file.
-    files = GitIgnoreSpec.from_lines(line for line in lines if not line.rstrip().endswith("/"))
-    folders = GitIgnoreSpec.from_lines(line.rstrip()[:-1] if line.rstrip().endswith("/") else line for line in lines)
-    return lambda path, is_folder: (folders if is_folder else files).match_file(_text(path))
+    lines = [_TRAILING_SPACES.sub("", line) for line in lines if line.strip(" !/")]
+    files = GitIgnoreSpec.from_lines(_pinned(line) for line in lines if not line.endswith("/"))
+    folders = GitIgnoreSpec.from_lines(_pinned(line.removesuffix("/")) for line in lines)
+    return lambda path, is_folder: (folders if is_folder else files).match_file(_text(path) + _END)
 
 
 def left_out(options: Options) -> Matcher | None:
@@ -47,3 +53,8 @@ def left_out(options: Options) -> Matcher | None:
 def _text(path: bytes) -> str:
     # pathspec's expressions treat a newline as the end, so it gets a character from the private range.
     return path.decode("utf-8", "surrogateescape").replace("\n", "\ue00a")
+
+
+def _pinned(line: str) -> str:
+    """In git a pattern speaks of the path itself; in pathspec also of all below it, which goes wrong with "!"."""
+    return line + ("/*" if line.endswith("/**") else "") + _END

@@ -39,9 +39,12 @@ class OpenFile:
         mode = stat.S_IMODE(self._status.st_mode)
         self.begin = Begin(index, mode, size, self._status.st_mtime_ns, new_seed(), list(blocks.samples(fd, size)))
 
-    def settle(self) -> bool:
-        """Waits until a further change would show. False if the file changed meanwhile."""
-        started = time.monotonic_ns()
+    def settle(self, seen: tuple[tuple[int, int, int], int] | None = None) -> bool:
+        """Waits until a further change would show. False if the file changed meanwhile.
+
+        `seen` is an earlier version and its monotonic time, which shortens the wait where the file's clock is ahead.
+        """
+        started = seen[1] if seen and seen[0] == version(self._status) else time.monotonic_ns()
         while True:
             has_writer = _has_writer(self.fd)
             quiet_ns = max(time.time_ns() - self._status.st_ctime_ns, time.monotonic_ns() - started)

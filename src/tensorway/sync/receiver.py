@@ -58,7 +58,7 @@ def receive(target: Target, channel: Channel, options: Options, order: messages.
 def too_large(size: int, limit: int) -> str:
     return (
         f"The files to send come to {format_size(size)}, which exceeds the limit of {format_size(limit)}. "
-        "Raise --max-size, or --exclude some."
+        "Raise the limit, or exclude some of them."
     )
 
 
@@ -97,6 +97,7 @@ class _Receiver:
                 case messages.Omitted(index):
                     # A relay omits what it did not get itself.
                     self._outcome.complete &= not self._relayed
+                    self._outcome.files -= not self._relayed
                     self._settle(self._claim([index]), {index: None})
                 case _:
                     raise self._channel.violation(f"{type(message).__name__} out of turn")
@@ -210,6 +211,8 @@ class _Receiver:
             self._writer.check_replaceable(path)
         if not self._options.dry_run:
             self._writer.write_link(folder, entry)
+        elif len(self._outcome.would_send) < messages.MAX_NAMED:
+            self._outcome.would_send.append(path)
 
     def _claim(self, indexes: list[int]) -> Delivery:
         if not self._awaited or not self._awaited[0].awaited.issuperset(indexes):

@@ -33,9 +33,10 @@ _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 class Batch(NamedTuple):
     listing: Listing
     real: bytes
-    # Each entry's ctime, or None where it was too recent to prove that the file has not changed since.
-    ctimes: list[int | None]
+    ctimes: list[int]
     followed: dict[bytes, bytes]  # the real paths of links that arrive as content
+    settled_ns: int = 0  # a file with an earlier ctime has no writer that is merely between two writes
+    listed_ns: int = 0  # by the monotonic clock
 
 
 class _Folder(NamedTuple):
@@ -81,7 +82,7 @@ class Source:
             entries = [Entry(name, status.st_mode, status.st_size, status.st_mtime_ns)]
             if self._left_out and self._left_out(name, False):
                 entries = []
-            yield Batch(Listing(b"", 0o755, None, entries), b"/", [None], {name: self._real})
+            yield Batch(Listing(b"", 0o755, None, entries), b"/", [0], {name: self._real})
             return
         waiting = [_Folder(b"", self._real, 0, ())]
         while waiting:
@@ -95,7 +96,7 @@ class Source:
                 self._note_failure(error, folder.path)
                 # So that --delete spares the target's copy, as it does that of a file that vanished.
                 above, _, name = folder.path.rpartition(b"/")
-                yield Batch(Listing(above, 0, None, [Entry(name, 0, 0, 0)]), b"", [None], {})
+                yield Batch(Listing(above, 0, None, [Entry(name, 0, 0, 0)]), b"", [0], {})
             waiting[found:] = sorted(waiting[found:], reverse=True)
 
     def total_bytes(self, stop: threading.Event) -> int | None:
@@ -115,11 +116,13 @@ class Source:
     def read_small(self, batch: Batch, index: int) -> bytes | None:
         """The content, if the file is still as it was listed."""
         entry, ctime = batch.listing.entries[index], batch.ctimes[index]
-        if ctime is None or entry.size > SMALL_BYTES:
+        if not ctime or entry.size > SMALL_BYTES:
             return None
         try:
             fd = os.open(entry.name, folders.READ, dir_fd=self._enter_folder(batch.real))
             try:
+                if ctime >= batch.settled_ns and not reading.OpenFile(fd, index).settle(self._seen(batch, index)):
+                    return None
                 data = os.read(fd, entry.size)
                 now = os.fstat(fd)
             finally:
@@ -145,7 +148,7 @@ class Source:
                     if not stat.S_ISREG(os.fstat(fd).st_mode):
                         raise FileNotFoundError(errno.ENOENT, "")
                     file = reading.OpenFile(fd, index)
-                    if file.settle():
+                    if file.settle(self._seen(batch, index)):
                         yield file
             except OSError as error:
                 self._note_failure(error, path)
@@ -167,6 +170,11 @@ class Source:
                 self.notes.problem = str(explain(error, "read", self._path))
         return self.notes
 
+    @staticmethod
+    def _seen(batch: Batch, index: int) -> tuple[tuple[int, int, int], int]:
+        entry = batch.listing.entries[index]
+        return (entry.size, entry.mtime_ns, batch.ctimes[index]), batch.listed_ns
+
     def _check(self) -> None:
         shown = printable(self._path)
         if self.is_file:
@@ -187,10 +195,11 @@ class Source:
 
     def _list(self, folder: _Folder, fd: int, waiting: list[_Folder]) -> Iterator[Batch]:
         def start() -> Batch:
-            return Batch(Listing(folder.path, own.st_mode, own.st_mtime_ns, []), folder.real, [], {})
+            listing = Listing(folder.path, own.st_mode, own.st_mtime_ns, [])
+            return Batch(listing, folder.real, [], {}, time.time_ns() - reading.RECENT_NS)
 
         own, left_out = os.fstat(fd), self._left_out
-        batch, settled = start(), time.time_ns() - reading.RECENT_NS
+        batch = start()
         entries, ctimes = batch.listing.entries, batch.ctimes
         with os.scandir(fd) as children:
             for child in children:
@@ -199,13 +208,12 @@ class Source:
                     continue
                 if left_out and left_out(join(folder.path, name), child.is_dir(follow_symlinks=False)):
                     continue
-                ctime = None
+                ctime = 0
                 try:
                     status = child.stat(follow_symlinks=False)
                     if stat.S_ISREG(mode := status.st_mode):
                         entry: Entry | None = Entry(name, mode, status.st_size, status.st_mtime_ns)
-                        if status.st_ctime_ns < settled:
-                            ctime = status.st_ctime_ns
+                        ctime = status.st_ctime_ns
                     else:
                         entry = self._classify(folder, fd, name, status, batch, waiting)
                 except OSError as error:
@@ -216,10 +224,10 @@ class Source:
                 entries.append(entry)
                 ctimes.append(ctime)
                 if len(entries) == MAX_ENTRIES:
-                    yield batch
-                    batch, settled = start(), time.time_ns() - reading.RECENT_NS
+                    yield batch._replace(listed_ns=time.monotonic_ns())
+                    batch = start()
                     entries, ctimes = batch.listing.entries, batch.ctimes
-        yield batch
+        yield batch._replace(listed_ns=time.monotonic_ns())
 
     def _classify(
         self, folder: _Folder, fd: int, name: bytes, status: os.stat_result, batch: Batch, waiting: list[_Folder]

@@ -1,0 +1,188 @@
+import contextlib
+import json
+import os
+import pty
+import random
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from sync.hosts import Link
+from sync.trees import make, names, noise, snapshot
+
+from support import COMMAND, MIB, run
+from tensorway import UsageError
+from tensorway.sync import SyncError, coordinator, excludes, sync_dir
+from tensorway.sync.locations import parse_location
+from tensorway.sync.messages import Options
+
+
+def test_json_is_the_report_also_when_one_target_fails(source, target, tmp_path):
+    make(source, {"a": "abc", "skip.tmp": "x"})
+    (tmp_path / "file").touch()
+    result = run("sync", source, target, tmp_path / "file", "--json", "--exclude", "*.tmp")
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["ok"], report["files_sent"], report["bytes_sent"]) == (1, False, 1, 3)
+    assert [each["ok"] for each in report["targets"]] == [True, False]
+    assert re.fullmatch(r"error: .*/file is a file\..*\n", result.stderr)
+    assert report.keys() == sync_dir(source, target).keys()
+
+
+def test_names_reach_the_terminal_as_text(source, target):
+    make(source, {"\x1b[2Jred\n": "x", os.fsdecode(b"\xff"): "x"})
+    os.mkfifo(source / "pipe\x07")
+    result = run("sync", source, make(target, {"old": "o"}), "--dry-run", "--delete")
+    assert result.stdout.splitlines() == [
+        r"send \x1b[2Jred\n",
+        r"send \xff",
+        "delete old",
+        f"{target}: would send 2 files (2 B), would delete 1, 0 unchanged",
+    ]
+    assert result.stderr.startswith(r"warning: pipe\x07 was skipped")
+
+
+@pytest.mark.parametrize("pull", [False, True])
+def test_a_terminal_shows_a_bar_with_the_rate_and_the_time_left(file_node, source, target, pull):
+    def slowly(data, before=0):
+        if not re.search(bar, b"".join(shown)):
+            time.sleep(0.05)
+        return data
+
+    make(source, {"large": ""})
+    with (source / "large").open("wb") as file:
+        file.writelines([noise(1, MIB)] * 64)
+    bar, shown = rb"/64\.0 MiB.*B/s.*\d:\d\d:\d\d", []
+    terminal, far_end = pty.openpty()
+    with Link(file_node, slowly, on_the_way_back=slowly) as link:
+        locations = [link.at(source), target] if pull else [source, link.at(target)]
+        environment = {**os.environ, "TERM": "xterm", "NO_COLOR": "1", "COLUMNS": "120"}
+        command = subprocess.Popen([*COMMAND, "sync", "--no-fsync", *locations], stderr=far_end, env=environment)
+        os.close(far_end)
+        with contextlib.suppress(OSError):
+            while data := os.read(terminal, 4096):
+                shown.append(data)
+        os.close(terminal)
+        assert command.wait() == 0
+    assert re.search(bar, b"".join(shown))
+
+
+def test_rm_removes_a_tree_and_says_when_there_is_none(file_node, target):
+    make(target, {"d/a": "a"})
+    assert (run("rm", file_node.at(target)).returncode, target.exists()) == (0, False)
+    again = run("rm", target, "--json")
+    assert (again.returncode, json.loads(again.stdout)["removed"]) == (1, False)
+
+
+def test_rm_removes_a_link_and_not_what_it_leads_to(tmp_path):
+    top = make(tmp_path / "top", {"real/a": "a", "link": Path("real"), "tree/link": Path("../real")})
+    for name in ("link/", "tree"):
+        assert coordinator.remove(parse_location(f"{top}/{name}"), Options())
+    assert names(top) == ["real", "real/a"]
+
+
+@pytest.mark.parametrize("path", ["home/user", "home", "home/user/d/..", "home/user/d/."])
+def test_rm_refuses_a_home_and_a_path_without_a_name(tmp_path, monkeypatch, path):
+    before = snapshot(make(tmp_path, {"home/user/d/a": "a"}))
+    monkeypatch.setenv("HOME", str(tmp_path / "home/user"))
+    with pytest.raises(SyncError, match=r"never removed|does not end in a name"):
+        coordinator.remove(parse_location(f"{tmp_path}/{path}"), Options())
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("text", "parsed"),
+    [
+        ("ckpt", ("local", "", b"ckpt")),
+        ("./12:00", ("local", "", b"./12:00")),
+        (Path("a:b"), ("local", "", b"a:b")),
+        ("tw://[::1]:7411/a b/%20?#", ("node", "[::1]:7411", b"/a b/%20?#")),
+        ("gpu-1:ckpt", ("ssh", "gpu-1", b"ckpt")),
+        ("me@corp.example@gpu:/a:b@c", ("ssh", "me@corp.example@gpu", b"/a:b@c")),
+        ("me@[::1]:/a", ("ssh", "me@::1", b"/a")),
+    ],
+)
+def test_locations_are_read_as_people_type_them(text, parsed):
+    assert parse_location(text)[1:] == parsed
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "a\0b", "x" * 5000, "s3://bucket/a", "tw://host/a", "tw://host:1", "host:", ":a", "-oProxy=x:a", "a b:c"],
+)
+def test_what_is_no_location_is_refused(text):
+    with pytest.raises(UsageError):
+        parse_location(text)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"exclude": "*.tmp"}, {"exclude": ["a\\"]}, {"max_size": "lots"}, {"ssh": "ssh 'x"}, {"ssh": " "}, {"timeout": 0}],
+    ids=str,
+)
+def test_a_bad_option_is_refused_before_anything_changes(source, target, options):
+    with pytest.raises((UsageError, TypeError)):
+        sync_dir(make(source, {"a": "a"}), target, **options)
+    assert not target.exists()
+
+
+def test_one_file_is_no_source_for_delete_or_for_its_own_folder(source, target):
+    make(source, {"a": "a"})
+    with pytest.raises(SyncError, match="--delete would remove all else"):
+        sync_dir(source / "a", target, delete=True)
+    with pytest.raises(UsageError, match="overlap"):
+        sync_dir(source / "a", source)
+
+
+def test_excludes_agree_with_git(tmp_path):
+    steps = ["a", "b.log", "new\nline"]
+    files = [f"{one}/{two}/{three}" for one in steps for two in steps[:2] for three in steps]
+    files += ["c", "a/c", "a/c.log"]
+    top = make(tmp_path / "tree", dict.fromkeys(files, ""))
+    subprocess.run(["git", "init", "-q", "--bare", tmp_path / "git"], check=True)
+    patterns = [
+        "a",
+        "/a",
+        "a/",
+        "*.log",
+        "a/*",
+        "a/**",
+        "**/a",
+        "a/**/a",
+        "*",
+        "*/",
+        "c",
+        "/c/",
+        "a/b.log",
+        "[ab]*",
+        "n*",
+    ]
+    chance = random.Random(1)
+    for _ in range(int(os.environ.get("SEEDS", 1)) * 150):
+        lines = [chance.choice(["", "!"] if number else [""]) + chance.choice(patterns) for number in range(3)]
+        command = ["git", "--git-dir", tmp_path / "git", "--work-tree", top, "ls-files", "-zo"]
+        kept = subprocess.check_output([*command, *(f"--exclude={line}" for line in lines)], cwd=top).split(b"\0")[:-1]
+        matches = excludes.gitignore([line.encode() for line in lines])
+        assert sorted(kept) == sorted(
+            path
+            for path in map(str.encode, files)
+            if not matches(path, False)
+            and not any(matches(bytes(above), True) for above in Path(path.decode()).parents[:-1])
+        ), lines
+
+
+def test_the_benchmark_reports_its_figures_and_leaves_nothing(tmp_path):
+    folder = make(tmp_path / "scratch", {})
+    result = run("bench", "sync", "--data", "20MiB", "--files", "20", "--rounds", "1", "--dir", folder, "--json")
+    figures = json.loads(result.stdout)
+    assert [figure["workload"] for figure in figures["figures"]] == ["large", "small", "unchanged"]
+    assert 0.01 < figures["edit_wire_share"] <= 0.02
+    assert 1 < figures["fan_out_copies"] <= 1.2
+    assert names(folder) == []
+
+
+def test_sync_resolves_after_a_bare_import_and_brings_neither_the_cache_nor_ray():
+    program = "import sys, tensorway; tensorway.sync.sync_dir; print({'tensorway.cache', 'ray'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
