@@ -1,5 +1,6 @@
 """Sources, random access, and the life of an index."""
 
+import gc
 import gzip
 import os
 import pickle
@@ -7,6 +8,7 @@ import resource
 import shutil
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from shards.helpers import flip, pack, sample, tar_bytes
@@ -14,7 +16,7 @@ from xxhash import xxh3_64_intdigest
 
 from support import Program
 from tensorway import UsageError, VersionError
-from tensorway.shards import Dataset, ShardError, scan
+from tensorway.shards import Dataset, ShardError, disk, index, scan
 
 ALL = list(map(sample, range(53)))
 
@@ -160,6 +162,47 @@ def test_a_shard_that_changes_under_an_open_dataset_is_named(folder):
     pack(folder, 30, max_samples=7)
     with pytest.raises(ShardError, match=r"shard-000001.tar has changed"):
         data[15]
+
+
+@pytest.mark.parametrize("size", [3000, 40 * 2048 + 600])
+def test_a_cut_under_a_mapped_shard_is_an_error_and_not_a_crash_or_zeros(tmp_path, size):
+    path = pack(tmp_path / "data", 42) / "shard-000000.tar"
+    data = Dataset(path)
+    assert list(data) == list(data) == ALL[:42]
+    assert str(path) in Path("/proc/self/maps").read_text()
+    os.truncate(path, size)
+    with pytest.raises(ShardError, match="was cut at offset"):
+        data.__getitems__(range(41))
+    del data
+    gc.collect()
+    assert str(path) not in Path("/proc/self/maps").read_text()
+
+
+def test_samples_read_alike_from_a_cold_cache(folder):
+    data = Dataset(folder)
+    for _ in range(3):
+        for path in folder.glob("*.tar"):
+            with path.open() as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        assert list(data) == ALL
+
+
+def test_an_index_that_points_outside_its_shard_is_refused(folder):
+    path = folder / "shard-000000.tar.twindex"
+    builder, header = index.Builder(), index.load(path).header
+    builder.add(b"a", ("__key__", "bin"), [0, 1, 0, header.tar_bytes - 9, 500, 0])
+    forged = builder.finish(probe_offset=header.probe_offset, probe=header.probe, tar_bytes=header.tar_bytes)
+    with disk.replacing(path, mtime_ns=path.stat().st_mtime_ns) as file:
+        forged.write(file)
+    with pytest.raises(ShardError, match="does not fit"):
+        Dataset(folder)[0]
+
+
+def test_an_index_goes_elsewhere_if_its_place_is_taken(folder, home):
+    drop_indexes(folder)
+    (folder / "shard-000000.tar.twindex").mkdir()
+    assert list(Dataset(folder)) == ALL
+    assert len(list(home.rglob("*.twindex"))) == 1
 
 
 def test_more_shards_than_descriptors_and_no_torch(tmp_path):

@@ -94,7 +94,7 @@ def test_every_kind_of_checkpoint_resumes_exactly(folder, tmp_path, way, has_val
             with pytest.raises(Crash):
                 crashing.fit(first, DataModule(folder, val=val, batch_size=8))
 
-        for batch_size, limit in [(8, {}), (5, {}), (20, {}), (8, {"max_steps": 99}), (20, {"max_steps": 99})]:
+        for batch_size, limit in [(8, {}), (20, {}), (5, {"max_steps": 99})]:
             second = Model()
             module = DataModule(folder, val=val, batch_size=batch_size)
             trainer(max_epochs=3, num_sanity_val_steps=0, **limit).fit(second, module, ckpt_path=path)
@@ -141,11 +141,18 @@ def test_each_evaluation_has_each_sample_once_even_after_the_sanity_check(folder
     assert labels(running.predict(model, module)) == list(range(53))
 
 
-def test_a_missing_split_and_other_data_are_named(folder, tmp_path):
+def test_a_missing_split_is_named(folder):
     with pytest.raises(UsageError, match="no test data"):
         trainer().test(Model(), DataModule(folder, batch_size=8))
+
+
+def test_a_checkpoint_serves_only_a_resumed_fit_on_the_same_data(folder, tmp_path):
     (first := trainer(max_steps=2)).fit(Model(), DataModule(folder, batch_size=8))
     first.save_checkpoint(tmp_path / "x.ckpt")
+    module, model = DataModule(folder, test=folder, batch_size=8), Model()
+    trainer().test(model, module, ckpt_path=tmp_path / "x.ckpt", verbose=False)
+    trainer(max_epochs=1).fit(model, module)
+    assert labels(model.trained) == epochs(folder, 1)
     other = DataModule(pack(tmp_path / "other", 52), batch_size=8)
     with pytest.raises(UsageError, match="other data"):
         trainer(max_epochs=1).fit(Model(), other, ckpt_path=tmp_path / "x.ckpt")

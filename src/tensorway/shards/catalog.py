@@ -94,9 +94,17 @@ class Catalog:
 
     def _build(self, file: File, stamp: Stamp, wait: bool) -> Shard:
         in_place = file.serves_ranges(stamp.size) and not scan.unpacker(file.read(0, min(BLOCK, stamp.size)))
-        beside = isinstance(file, LocalFile) and in_place and self._may_write_beside and _is_writable(file.path.parent)
-        path = file.index_path if beside and isinstance(file, LocalFile) else self._own_path(file)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(file, LocalFile) and in_place and self._may_write_beside and _is_writable(file.path.parent):
+            try:
+                return self._build_at(file.index_path, file, stamp, in_place=True, wait=wait)
+            except OSError as error:
+                # Such as a full quota, or another user's files in a shared folder.
+                if isinstance(error, BlockingIOError):
+                    raise
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return self._build_at(self._own_path(file), file, stamp, in_place=in_place, wait=wait)
+
+    def _build_at(self, path: Path, file: File, stamp: Stamp, *, in_place: bool, wait: bool) -> Shard:
         with disk.locked(path.with_name(f".{path.name}.lock"), wait=wait):
             if shard := self._find(file, stamp):
                 return shard
@@ -110,8 +118,13 @@ class Catalog:
             else:
                 built = self._scan(file, stamp, None if in_place else _copy_path(path))
                 _report_change(file, earlier, built)
-            with disk.replacing(path, mtime_ns=int(stamp.version) if beside else None) as output:
-                (built if beside else built.replace(version=stamp.version or _NO_VERSION)).write(output)
+            if path != self._own_path(file):
+                with disk.replacing(path, mtime_ns=int(stamp.version)) as output:
+                    built.write(output)
+            # Some mounts keep no times that they are given.
+            if path == self._own_path(file) or str(path.stat().st_mtime_ns) != stamp.version:
+                with disk.replacing(path) as output:
+                    built.replace(version=stamp.version or _NO_VERSION).write(output)
             return _shard(file, stamp, Index(built.header, path), was_scanned=built is not uploaded)
 
     def _scan(self, file: File, stamp: Stamp, copy_path: Path | None) -> Index:

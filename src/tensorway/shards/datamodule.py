@@ -62,6 +62,10 @@ class DataModule(lightning.LightningDataModule):
             if self._splits[split] is not None:
                 self._dataset(split)
 
+    def teardown(self, stage: str) -> None:
+        # A checkpoint that was only tested must not decide where a later fit starts.
+        self._restored = None
+
     def train_dataloader(self) -> Loader:
         trainer, state = self.trainer, self._restored
         if not state and trainer and trainer.fit_loop.epoch_loop.batch_progress.total.ready:
@@ -102,7 +106,11 @@ class DataModule(lightning.LightningDataModule):
 
     def _eval_loader(self, split: str) -> Loader:
         size = self._eval_batch_size or self.batch_size
-        return Loader(self._dataset(split), size, **{**self._ranks(), **self._eval_options})
+        data = self._dataset(split)
+        try:
+            return Loader(data, size, **{**self._ranks(), **self._eval_options})
+        except UsageError as error:
+            raise UsageError(f"For the {split} data, which takes eval_batch_size and no drop_last: {error}") from None
 
     def _ranks(self) -> dict[str, Any]:
         if not self.trainer:

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
@@ -48,6 +49,26 @@ def locked(path: Path, *, wait: bool) -> Iterator[None]:
                 if descriptor.fd >= 0:
                     path.unlink(missing_ok=True)
             return
+
+
+class Flusher:
+    """Flushes files on a thread, so that the disk works while the caller does."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(1, "tensorway-flush")
+        self._pending: list[Future[None]] = []
+
+    def start(self, path: Path, *, only_if_idle: bool = False) -> None:
+        if not only_if_idle or not self._pending or self._pending[-1].done():
+            self._pending.append(self._pool.submit(flush, path))
+
+    def wait(self) -> None:
+        """Raises what any flush met: the kernel reports a failed write only once."""
+        for future in self._pending:
+            future.result()
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
 
 
 def flush(path: Path) -> None:

@@ -70,12 +70,13 @@ class Builder:
         self.keys: list[bytes] = []
         self._layouts: dict[Layout, int] = {}
         self._layout_numbers = array("I")
-        self._fields = array("Q")
+        self._starts, self._fields = array("Q"), array("Q")
 
-    def add(self, key: bytes, layout: Layout, fields: list[int]) -> None:
-        """`fields` holds an offset, a size and a hash for each name of the layout."""
+    def add(self, key: bytes, layout: Layout, fields: list[int], start: int = 0) -> None:
+        """`fields` holds an offset from `start`, a size and a hash for each name of the layout."""
         self.keys.append(key)
         self._layout_numbers.append(self._layouts.setdefault(layout, len(self._layouts)))
+        self._starts.append(start)
         self._fields.fromlist(fields)
 
     def finish(self, *, probe_offset: int, probe: int, tar_bytes: int) -> "Index":
@@ -83,6 +84,7 @@ class Builder:
         layout = np.asarray(self._layout_numbers)
         offset, size, checksum = np.asarray(self._fields).reshape(-1, 3).T
         counts = field_counts(layouts)[layout]
+        offset = offset + np.repeat(np.asarray(self._starts), counts)
         base = np.minimum.reduceat(offset, np.cumsum(counts) - counts) if layouts else offset
         columns = [layout, base, offset - np.repeat(base, counts), size, checksum & np.uint64(CHECKSUM_MASK)]
         widths: list[Any] = [np.min_scalar_type(column.max(initial=0)).itemsize for column in columns]

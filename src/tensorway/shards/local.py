@@ -1,30 +1,33 @@
-"""Reads samples from files on this host.
+"""Reads samples from files on this host."""
 
-With pread, not mmap: a mapping turns a cut file or a lost mount into SIGBUS, reads a cold sample page by page, and
-counts all that was ever touched as the process's memory.
-"""
-
+import contextlib
+import functools
 import os
 import resource
 import threading
-import time
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from tensorway import host
 from tensorway.shards.catalog import Shard
 from tensorway.shards.errors import ShardError, describe
 from tensorway.shards.files import LocalFile, local_stamp
 from tensorway.shards.index import Numbers
-from tensorway.shards.table import Places
+from tensorway.shards.mapped import MappedFiles
+from tensorway.shards.table import Places, wrong_index
 from tensorway.units import KIB
 
 # Up to here, one read and a copy of each member out of it cost less than a read for each member.
 MAX_SPAN_BYTES = 32 * KIB
-# A read that takes longer than this, and a nanosecond for each byte, has waited for a disk or a network.
-COLD_READ_SECONDS = 30e-6
+# A mapping pays where a system call costs more than the copy, and where one fault maps samples that this process will
+# come back for. So it is for small samples that fit in memory, once a share of them has been read.
+MAX_MAPPED_SPAN_BYTES = 8 * KIB
+MAX_MAPPED_SHARDS = 4096
+MIN_MAPPED_SAMPLES = 16
+SHARE_READ_BEFORE_MAPPING = 1 / 32
 
 # The descriptors that all readers keep open. They leave most of the process's limit to the rest of the program.
 _kept: set[int] = set()
@@ -35,6 +38,8 @@ class LocalReader:
         self._shards = shards
         self._descriptors = np.full(len(shards), -1)
         self._locks: dict[int, threading.Lock] = {}
+        self._sizes = np.array([shard.stamp.size for shard in shards])
+        self._bytes_until_mapping = self._sizes.sum() * SHARE_READ_BEFORE_MAPPING
         self._is_cold = False
         weakref.finalize(self, _close, self._descriptors)
 
@@ -42,13 +47,36 @@ class LocalReader:
         return LocalReader, (self._shards,)
 
     def read(self, places: Places) -> list[bytes]:
+        blocks = _blocks_read()
+        fields = self._read_fields(places)
+        self._is_cold = _blocks_read() != blocks
+        return fields
+
+    def _read_fields(self, places: Places) -> list[bytes]:
         end = places.distance + places.size
         span = np.maximum.reduceat(end, places.bounds[:-1])
-        if span.sum() > MAX_SPAN_BYTES * len(span):
-            return self._read(places.shard[places.owner], places.base[places.owner] + places.distance, places.size)
+        total = int(span.sum())
+        # An index is input too, and must not steer a read out of its shard's mapping.
+        if (outside := places.base + span > self._sizes[places.shard]).any():
+            raise wrong_index(self._shards[places.shard[outside.argmax()]])
+        if total > MAX_SPAN_BYTES * len(span):
+            return self._read(*places.ranges())
+        if total <= MAX_MAPPED_SPAN_BYTES * len(span) and len(span) >= MIN_MAPPED_SAMPLES:
+            mapped = self._mapped if self._bytes_until_mapping <= 0 and not self._is_cold else None
+            if mapped and (fields := mapped.read(*places.ranges())):
+                return fields
+            self._bytes_until_mapping -= total
         spans = self._read(places.shard, places.base, span)
         cuts = zip(places.owner.tolist(), places.distance.tolist(), end.tolist(), strict=True)
         return [spans[owner][start:stop] for owner, start, stop in cuts]
+
+    @functools.cached_property
+    def _mapped(self) -> MappedFiles | None:
+        are_local = all(isinstance(shard.file, LocalFile) for shard in self._shards)
+        if are_local and len(self._shards) <= MAX_MAPPED_SHARDS and self._sizes.sum() <= host.available_memory() / 2:
+            with contextlib.suppress(OSError, ShardError):
+                return MappedFiles(self._sizes.tolist(), self._open)
+        return None
 
     def _read(self, shards: Numbers, offsets: Numbers, sizes: Numbers) -> list[bytes]:
         descriptors = self._descriptors[shards]
@@ -58,7 +86,7 @@ class LocalReader:
         ranges, total = (descriptors.tolist(), sizes.tolist(), offsets.tolist()), int(sizes.sum())
         if descriptors.min() >= 0:
             try:
-                pieces = self._read_open(*ranges, total)
+                pieces = self._read_open(*ranges)
                 if sum(map(len, pieces)) == total:
                     return pieces
             except OSError:
@@ -66,16 +94,12 @@ class LocalReader:
         # Some shards cannot be kept open, or one has a fault, which this names.
         return list(map(self._read_one, shards.tolist(), *ranges))
 
-    def _read_open(self, descriptors: list[int], sizes: list[int], offsets: list[int], total: int) -> list[bytes]:
-        started = time.perf_counter()
+    def _read_open(self, descriptors: list[int], sizes: list[int], offsets: list[int]) -> list[bytes]:
         if self._is_cold:
             # Lets the device work on the whole batch at once.
             for descriptor, size, offset in zip(descriptors, sizes, offsets, strict=True):
                 os.posix_fadvise(descriptor, offset, size or 1, os.POSIX_FADV_WILLNEED)
-        pieces = list(map(os.pread, descriptors, sizes, offsets))
-        slack = COLD_READ_SECONDS / (8 if self._is_cold else 1)
-        self._is_cold = time.perf_counter() - started > len(sizes) * slack + total * 1e-9
-        return pieces
+        return list(map(os.pread, descriptors, sizes, offsets))
 
     def _read_one(self, number: int, kept: int, size: int, offset: int) -> bytes:
         descriptor = kept if kept >= 0 else self._open(number)
@@ -120,3 +144,8 @@ def _close(descriptors: Numbers) -> None:
         _kept.discard(descriptor)
         os.close(descriptor)
     descriptors[:] = -1
+
+
+def _blocks_read() -> int:
+    """Rises when this thread reads what the page cache does not have."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock

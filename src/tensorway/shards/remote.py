@@ -53,8 +53,7 @@ class RemoteReader:
         return _reconnect, (self._shards, self._checksums, cache)
 
     def read(self, places: Places) -> list[bytes]:
-        offsets = places.base[places.owner] + places.distance
-        columns = places.shard[places.owner], offsets, places.size, self._checksums[places.row]
+        columns = *places.ranges(), self._checksums[places.row]
         fields = list(map(_Field, *(column.tolist() for column in columns), itertools.count()))
         samples = [fields[start:stop] for start, stop in itertools.pairwise(places.bounds.tolist())]
         found = [b""] * len(fields)

@@ -24,6 +24,14 @@ class Places(NamedTuple):
     distance: Numbers
     size: Numbers
 
+    def ranges(self) -> tuple[Numbers, Numbers, Numbers]:
+        """Each field's shard, offset and size."""
+        return self.shard[self.owner], self.base[self.owner] + self.distance, self.size
+
+
+def wrong_index(shard: Shard) -> ShardError:
+    return ShardError(f"The index of {shard.name} does not fit it. Run: tensorway shards index --force")
+
 
 class Table:
     """A small sample takes about 9 bytes here, and 4 for each field."""
@@ -51,8 +59,9 @@ class Table:
             is_sound = columns[0].max(initial=0) < max(len(renumbered[number]), 1)
             if is_sound:
                 self._number(samples, np.array(renumbered[number], self.layout.dtype))
-            if not is_sound or self._first[samples.stop] != fields.stop or columns[3].max(initial=0) > shard.stamp.size:
-                raise ShardError(f"The index of {shard.name} is wrong. Run: tensorway shards index --force")
+            furthest = max(int(column.max(initial=0)) for column in columns[1:])
+            if not is_sound or self._first[samples.stop] != fields.stop or furthest > shard.stamp.size:
+                raise wrong_index(shard)
 
     def __len__(self) -> int:
         return int(self.starts[-1])

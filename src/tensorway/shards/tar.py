@@ -1,5 +1,6 @@
 """The tar format: a strict reader of ustar, GNU and PAX archives, and the headers that the writer uses."""
 
+import functools
 import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -182,22 +183,32 @@ _OWNER = b"0000644\0" + b"0000000\0" * 2
 _TIME = b"\0" + b"00000000000\0"
 _MAGIC = bytes(100) + b"ustar\x0000" + bytes(80)
 _CONSTANT_SUM = sum(_OWNER + _TIME + b" " * 8 + _MAGIC)
-_FILE_SUM, _FILE_TAIL = _CONSTANT_SUM + FILE, (b"\0 0" + _MAGIC).ljust(BLOCK - 154, b"\0")
 
 
 def file_header(name: bytes, size: int) -> tuple[bytes, int]:
     """The blocks that go before a file's data, and where the name stands in them (-1 if it is split in two)."""
     if size <= _MAX_OCTAL_SIZE:
         if len(name) <= 100:
-            digits = b"%011o" % size
-            checksum = b"%06o" % (_FILE_SUM + sum(name + digits))
-            return b"".join((name.ljust(100, b"\0"), _OWNER, digits, _TIME, checksum, _FILE_TAIL)), 0
+            middle, checksum = _middle(size)
+            return name.ljust(100, b"\0") + middle + _tail(checksum + zlib.adler32(name, 0) % 65536), 0
         if 0 < (slash := name.find(b"/", len(name) - 101)) <= 155:
             return _header(name[slash + 1 :], size, b"0", prefix=name[:slash]), -1
     path = _record(b"path", name)
     records = path + (_record(b"size", b"%d" % size) if size > _MAX_OCTAL_SIZE else b"")
     blocks = _header(b"PaxHeader", len(records), b"x") + records.ljust(padded(len(records)), b"\0")
     return blocks + _header(name[:100], size if size <= _MAX_OCTAL_SIZE else 0, b"0"), BLOCK + path.index(b"=") + 1
+
+
+@functools.lru_cache(maxsize=4096)
+def _middle(size: int) -> tuple[bytes, int]:
+    """A file's header between its name and its checksum, and the sum of all but its name."""
+    digits = b"%011o" % size
+    return _OWNER + digits + _TIME, _CONSTANT_SUM + FILE + sum(digits)
+
+
+@functools.lru_cache(maxsize=4096)
+def _tail(checksum: int) -> bytes:
+    return (b"%06o\0 0" % checksum + _MAGIC).ljust(BLOCK - 148, b"\0")
 
 
 def _header(name: bytes, size: int, kind: bytes, prefix: bytes = b"") -> bytes:

@@ -21,6 +21,7 @@ from tensorway.units import MIB, parse_size
 
 MAX_NAME_BYTES = 4096
 
+_FLUSH_BYTES = 16 * MIB
 _PADDING = [bytes(-size % BLOCK) for size in range(BLOCK)]
 _PLAIN_KEY = re.compile(r"[A-Za-z0-9][\w-]{0,99}", re.ASCII)
 
@@ -82,6 +83,7 @@ class Writer:
             shutil.rmtree(self._staging, ignore_errors=True)
             self._staging.mkdir()
             cleanup.callback(shutil.rmtree, self._staging, ignore_errors=True)
+            self._flusher = cleanup.enter_context(contextlib.closing(disk.Flusher()))
             self._cleanup = cleanup.pop_all()
         self._is_open, self._process = True, os.getpid()
 
@@ -182,7 +184,7 @@ class Writer:
     def _next_shard(self) -> "_ShardFile":
         self._finish_shard()
         self._names.append(f"{self._prefix}-{len(self._names):06d}.tar")
-        self._shard = _ShardFile(self._staging / self._names[-1])
+        self._shard = _ShardFile(self._staging / self._names[-1], self._flusher)
         return self._shard
 
     def _finish_shard(self) -> None:
@@ -193,8 +195,7 @@ class Writer:
     def _publish(self) -> None:
         ours = re.compile(rf"{re.escape(self._prefix)}-[0-9]{{6,}}\.tar(?:{re.escape(index.EXTENSION)})?")
         fresh = [name + extension for name in self._names for extension in ("", index.EXTENSION)]
-        for name in self._names:
-            disk.flush(self._staging / name)
+        self._flusher.wait()
         # Old shards go first, so that a crash here cannot leave a mix of two packings.
         for path in list(self._folder.iterdir()):
             if ours.fullmatch(path.name):
@@ -211,30 +212,31 @@ class Writer:
 
 
 class _ShardFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, flusher: disk.Flusher) -> None:
         self.size = 0
         self.keys: set[bytes] = set()
         # Buffered here instead, so that a forked child has nothing to flush.
         self.file = path.open("xb+", buffering=0)
-        self._path = path
+        self._path, self._flusher = path, flusher
         self._index = index.Builder()
         self._pending: list[bytes] = []
         self._written = self._last_header_offset = 0
 
     def add(self, key: bytes, layout: index.Layout, fields: list[int], pieces: list[bytes], size: int) -> None:
         start = self.size
-        for number in range(0, len(fields), 3):
-            fields[number] += start
-        self._index.add(key, layout, fields)
+        self._index.add(key, layout, fields, start)
         self.keys.add(key)
         self._pending += pieces
-        self.size, self._last_header_offset = start + size, fields[-3] - BLOCK
+        self.size, self._last_header_offset = start + size, start + fields[-3] - BLOCK
         if self.size - self._written >= MIB // 4:
+            if self.size // _FLUSH_BYTES != self._written // _FLUSH_BYTES:
+                self._flusher.start(self._path, only_if_idle=True)
             self._write_pending()
 
     def finish(self) -> None:
         self._pending.append(tar.END_MARKER)
         self._write_pending()
+        self._flusher.start(self._path)
         with self.file:
             probe = index.probe(*(os.pread(self.file.fileno(), BLOCK, at) for at in (0, self._last_header_offset)))
         built = self._index.finish(probe_offset=self._last_header_offset, probe=probe, tar_bytes=self._written)
