@@ -10,11 +10,14 @@ import time
 from pathlib import Path
 
 import pytest
+import typer
 from sync.hosts import Link
 from sync.trees import make, names, noise, snapshot
 
 from support import COMMAND, MIB, run
 from tensorway import UsageError
+from tensorway.cli import sync_run
+from tensorway.cli.sync import sync as sync_command
 from tensorway.sync import SyncError, coordinator, excludes, sync_dir
 from tensorway.sync.locations import parse_location
 from tensorway.sync.messages import Options
@@ -186,3 +189,26 @@ def test_the_benchmark_reports_its_figures_and_leaves_nothing(tmp_path):
 def test_sync_resolves_after_a_bare_import_and_brings_neither_the_cache_nor_ray():
     program = "import sys, tensorway; tensorway.sync.sync_dir; print({'tensorway.cache', 'ray'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_a_command_line_means_the_same_with_and_without_typer(monkeypatch):
+    def meaning(**given):
+        return {name: value for name, value in given.items() if value or value == ""}
+
+    app, seen = typer.Typer(add_completion=False), []
+    app.command()(sync_command)
+    command = typer.main.get_command(app)
+    monkeypatch.setattr(
+        sync_run,
+        "run",
+        lambda source, targets, **rest: seen.append(meaning(source=source, targets=list(targets), **rest)),
+    )
+    flags = [flag for option in command.params for flag in option.opts if flag.startswith("--") and flag != "--agent"]
+    words, chance, used = [*flags, *["a", "5", "b=c"] * 4, "--exclude=x=y", "--json=1", "--"], random.Random(2), set()
+    for _ in range(1500):
+        line = chance.choices(words, k=chance.randrange(7))
+        if parsed := sync_run.parse(line):
+            command.main(line, standalone_mode=False)
+            assert seen.pop() == meaning(**parsed)
+            used.update(f"--{name.replace('_', '-')}" for name in parsed)
+    assert used >= set(flags)

@@ -5,7 +5,6 @@ import os
 import socket
 import threading
 import time
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from tensorway import forks
@@ -32,7 +31,7 @@ def resolve(address: Address, deadline: float) -> list[Endpoint]:
     """Raises OSError. A name is looked up on another thread, since the resolver takes no timeout."""
 
     def look_up(flags: int) -> list[Endpoint]:
-        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM, flags=flags)
+        found = socket.getaddrinfo(address.host.encode(), address.port, type=socket.SOCK_STREAM, flags=flags)
         return [Endpoint(family, target) for family, _, _, _, target in found]
 
     def look_up_name() -> None:
@@ -44,6 +43,8 @@ def resolve(address: Address, deadline: float) -> list[Endpoint]:
     try:
         return look_up(socket.AI_NUMERICHOST)
     except socket.gaierror:
+        from concurrent.futures import Future  # Slow to import, and most addresses are numbers.
+
         result: Future[list[Endpoint]] = Future()
         threading.Thread(target=look_up_name, name="tensorway-resolve", daemon=True).start()
         return result.result(_time_left(deadline))

@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import logging
 import os
 import stat
 from pathlib import Path
@@ -11,8 +10,6 @@ from tensorway import settings
 from tensorway.errors import AuthenticationError
 
 MAX_TOKEN_FILE_BYTES = 4096
-
-log = logging.getLogger(__name__)
 
 
 def token_file() -> Path:
@@ -73,6 +70,8 @@ def read_token(path: str | Path) -> str:
 
 
 def _create(path: Path) -> None:
+    import logging  # Slow to import, and only a node comes here.
+
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
     try:
@@ -83,6 +82,6 @@ def _create(path: Path) -> None:
         # Unlike a rename, a link fails if another node got there first, on NFS too.
         with contextlib.suppress(FileExistsError):
             path.hardlink_to(draft)
-            log.info("Made a token in %s. Clients on other hosts need a copy.", path)
+            logging.getLogger(__name__).info("Made a token in %s. Clients on other hosts need a copy.", path)
     finally:
         draft.unlink(missing_ok=True)
