@@ -63,7 +63,9 @@ def main() -> None:
         rows = [("", "GB/s", "range", "write_many over it")]
         for name, speeds in zip(names, zip(*rounds, strict=True), strict=True):
             ratio = statistics.median(ours / speed for (ours, *_), speed in zip(rounds, speeds, strict=True))
-            rows.append((name, f"{statistics.median(speeds):.2f}", f"{min(speeds):.2f}-{max(speeds):.2f}", f"{ratio:.2f}"))
+            rows.append(
+                (name, f"{statistics.median(speeds):.2f}", f"{min(speeds):.2f}-{max(speeds):.2f}", f"{ratio:.2f}")
+            )
         print_table(rows)
 
         before = time.process_time()

@@ -27,7 +27,8 @@ Connection::Connection(int fd, std::shared_ptr<const MemoryFile> file, u64 max_v
     : Reader(fd, timeout_ns),
       socket_(fd, timeout_ns, interrupt),
       file_(std::move(file)),
-      max_value_bytes_(max_value_bytes), interrupt_(interrupt) {}
+      max_value_bytes_(max_value_bytes),
+      interrupt_(interrupt) {}
 
 void Connection::use_ucx(std::shared_ptr<RemoteMemory> node) {
   staging_.emplace(std::move(node), timeout_ns_, interrupt_).probe();
@@ -61,7 +62,8 @@ void Connection::put(Batch& batch, u32 begin, u32 end, u64 ttl_ns) {
       put_shared(batch, window, header, next_bytes);
     } else if (staging_) {
       put_staged(batch, window, header);
-    } else { put_streamed(batch, window, header);
+    } else {
+      put_streamed(batch, window, header);
     }
     batch.stored += std::ranges::count(window, Status::kOk, &Item::status);
     batch.waited_in_vain |= window[0].status == Status::kNoSpace;
@@ -175,7 +177,8 @@ void Connection::read(Batch& batch, std::span<Item> round, std::span<u32> sums, 
     staging_->fetch(extents, std::exchange(spans, {}), sums);
     send_signal(socket_);
   }
-  spans.push_back(bytes_of(confirmed)); socket_.receive(spans, sums);
+  spans.push_back(bytes_of(confirmed));
+  socket_.receive(spans, sums);
   for (u64 i = 0; i < round.size(); ++i) {
     if (round[i].status == Status::kOk && confirmed[i] != Status::kOk) round[i].status = Status::kDisturbed;
   }

@@ -2,8 +2,8 @@
 // caller's buffers once a call has returned.
 #pragma once
 
-#include "wire/remote_memory.h"
 #include "wire/protocol.h"
+#include "wire/remote_memory.h"
 
 namespace tensorway {
 

@@ -62,7 +62,7 @@ void bind_client(nb::module_& m) {
            "values"_a = nb::none(), "writable"_a = false, "adapt"_a = nb::none())
       .def("expect_bytes", &PyBatch::expect_bytes)
       .def("spans", &PyBatch::spans)
-.def("statuses", &PyBatch::statuses)
+      .def("statuses", &PyBatch::statuses)
       .def("sizes", &PyBatch::sizes)
       .def("values", &PyBatch::values);
 
@@ -94,9 +94,14 @@ void bind_client(nb::module_& m) {
             new (self) Connection(fd, local ? local->file : nullptr, max_value_bytes, to_ns(timeout), check_signals);
           },
           "fd"_a, "local"_a.none(), "max_value_bytes"_a, "timeout"_a)
-      .def("use_ucx", [](Connection& self, nb::capsule node) {
- without_gil([&, remote = to_remote(node)] { self.use_ucx(remote); }); }, "node"_a)
-.def( "put",
+      .def(
+          "use_ucx",
+          [](Connection& self, nb::capsule node) {
+            without_gil([&, remote = to_remote(node)] { self.use_ucx(remote); });
+          },
+          "node"_a)
+      .def(
+          "put",
           [](Connection& self, PyBatch& batch, double ttl, u32 begin, std::optional<u32> end) {
             self.put(batch, begin, checked_end(batch, begin, end), to_ns(ttl));
           },
@@ -178,7 +183,8 @@ void bind_node(nb::module_& m) {
       .def("fence", &Store::fence, "writer"_a, Released())
       .def("usage", &usage)
       .def("traffic", &traffic, "transport"_a)
-.def_prop_ro("arena", [](Store& self) { return nb::make_tuple(u64(self.file.arena()), self.file.shape.arena_bytes); })
+      .def_prop_ro("arena",
+                   [](Store& self) { return nb::make_tuple(u64(self.file.arena()), self.file.shape.arena_bytes); })
       .def("list", &list, "cursor"_a, "namespace"_a.none())
       .def("clear", &clear, "writer"_a, "cursor"_a, "namespace"_a);
 
@@ -189,9 +195,13 @@ void bind_node(nb::module_& m) {
             new (self) Session(store, fd, writer, shared ? kShm : kTcp, to_ns(timeout));
           },
           "store"_a, "fd"_a, "writer"_a, "shared"_a, "timeout"_a, nb::keep_alive<1, 2>())
-      .def("use_ucx", [](Session& self, nb::capsule client) {
- without_gil([&, remote = to_remote(client)] { self.use_ucx(remote); }); }, "client"_a)
-.def("serve",
+      .def(
+          "use_ucx",
+          [](Session& self, nb::capsule client) {
+            without_gil([&, remote = to_remote(client)] { self.use_ucx(remote); });
+          },
+          "client"_a)
+      .def("serve",
            [](Session& self) {
              auto message = without_gil([&] { return self.serve(); });
              return message ? std::optional(to_bytes(*message)) : std::nullopt;

@@ -120,7 +120,8 @@ void bind(nb::module_& m) {
       .def(
           "lanes",
           [](PyPool& self, u64 number, nb::bytes peer) {
-            return ask(*self.pool, number, [name = std::string(view(peer))](Endpoints& all) { return all.lanes(name); });
+            return ask(*self.pool, number,
+                       [name = std::string(view(peer))](Endpoints& all) { return all.lanes(name); });
           },
           "worker"_a, "peer"_a)
       .def("close", [](PyPool& self) { return self.pool->close(); }, Released());

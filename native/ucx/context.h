@@ -25,9 +25,15 @@ class Region;
 // The regions that peers may reach through our own messages, by id.
 class Directory {
  public:
-  void add(u64 id, const Region* region) { std::lock_guard lock(mutex_); regions_.emplace(id, region); }
+  void add(u64 id, const Region* region) {
+    std::lock_guard lock(mutex_);
+    regions_.emplace(id, region);
+  }
   // Waits for any visit to it.
-  void remove(u64 id) { std::lock_guard lock(mutex_); regions_.erase(id); }
+  void remove(u64 id) {
+    std::lock_guard lock(mutex_);
+    regions_.erase(id);
+  }
   template <class Visit>
   void visit(u64 id, Visit visit) {
     std::shared_lock lock(mutex_);

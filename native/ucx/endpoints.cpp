@@ -75,7 +75,8 @@ ucs_status_t Endpoints::find(const Target& target, std::shared_ptr<Endpoint>& fo
 
   if (auto place = found->keys.find(target.key); place != found->keys.end()) return key = place->second, UCS_OK;
   ucp_rkey_h unpacked;
-  if (ucs_status_t status = ucp_ep_rkey_unpack(found->handle, target.key.data() + sizeof(Region::Label), &unpacked); status != UCS_OK) {
+  if (ucs_status_t status = ucp_ep_rkey_unpack(found->handle, target.key.data() + sizeof(Region::Label), &unpacked);
+      status != UCS_OK) {
     return status;
   }
   if (found->keys.size() >= kMaxKeysPerEndpoint) found->keys.clear();

@@ -86,7 +86,7 @@ class Endpoints {
     ucp_ep_h handle;                           // null once it is being closed
     ucs_status_t fault = UCS_OK;
     std::map<std::string, Key> keys;
-    std::list<Flight> flights;  // oldest first
+    std::list<Flight> flights;   // oldest first
     std::vector<u64> unflushed;  // tickets
     u64 progress_at = 0;
     void* closing = nullptr;
@@ -122,7 +122,7 @@ class Endpoints {
   u64 stale_sockets_ = 0;                // on the current worker
   std::map<std::pair<std::string, std::string>, std::shared_ptr<Endpoint>> open_;
   std::list<std::shared_ptr<Endpoint>> busy_;  // with transfers, or failed, or being closed
-  std::map<u64, Flight*> awaiting_answers_;  // by ticket
+  std::map<u64, Flight*> awaiting_answers_;    // by ticket
   bool has_news_ = false;
   u64 transfers_ = 0, replaced_at_ = 0;
 };

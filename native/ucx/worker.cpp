@@ -38,8 +38,7 @@ std::shared_ptr<Worker> Worker::launch(std::shared_ptr<Context> context, u64 tim
 }
 
 Worker::Worker(std::shared_ptr<Context> context, u64 timeout_ns)
-    : context_(std::move(context)),
-      inbound_(context_->create_worker()), endpoints_(*context_, timeout_ns) {
+    : context_(std::move(context)), inbound_(context_->create_worker()), endpoints_(*context_, timeout_ns) {
   serve_peers(inbound_.get(), *context_);
   ucp_worker_attr_t attributes{.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
   check(ucp_worker_query(inbound_.get(), &attributes), "reading a worker's address");

@@ -52,7 +52,8 @@ void Frame::read_answers(std::span<Item> items) const {
   }
 }
 
-void Frame::send(Socket& socket, std::span<const Span> values, std::span<u32> sums, bool more) { header.body_bytes = body.size();
+void Frame::send(Socket& socket, std::span<const Span> values, std::span<u32> sums, bool more) {
+  header.body_bytes = body.size();
   header.check = computed_check();
   std::vector<Span> spans{{(u8*)&header, sizeof header}, {(u8*)body.data(), body.size()}};
   spans.insert(spans.end(), values.begin(), values.end());

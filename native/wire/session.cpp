@@ -127,7 +127,8 @@ void Session::read_slots(std::span<const Item> items, std::vector<Span> to, std:
     await_signal(socket_);
     std::vector<Span> spans = destination.take(kSlotBytes);
     std::vector<RemoteMemory::Move> moves;
-    for (u64 at = slot % 2 * kSlotBytes; const Span& span : spans) moves.push_back({span.data, at, span.size}), at += span.size;
+    for (u64 at = slot % 2 * kSlotBytes; const Span& span : spans)
+      moves.push_back({span.data, at, span.size}), at += span.size;
     if (!moves.empty()) read_client(moves);
     if (slot + 2 < slots) send_signal(socket_);
     // A client that has given up may have reused the slot by now.

@@ -168,7 +168,9 @@ def test_a_node_without_ucx_or_without_a_common_lane_is_named(start_node, monkey
         ("GDR", ["--ucx"], False, "shm"),
     ],
 )
-def test_eics_rdma_types_take_ucx_from_a_remote_node_that_offers_it(start_node, tmp_path, kind, flags, remote, expected):
+def test_eics_rdma_types_take_ucx_from_a_remote_node_that_offers_it(
+    start_node, tmp_path, kind, flags, remote, expected
+):
     node, client = start_node(*flags), eic.Client()
     if remote:
         (node.state_dir / "node.sock").unlink()

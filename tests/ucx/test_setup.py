@@ -49,7 +49,9 @@ def installation(prefix, *, rdma, version=None):
     return prefix
 
 
-@pytest.mark.parametrize(("rdma", "version", "chosen"), [(True, None, True), (False, None, False), (True, "1.13.1", False)])
+@pytest.mark.parametrize(
+    ("rdma", "version", "chosen"), [(True, None, True), (False, None, False), (True, "1.13.1", False)]
+)
 def test_a_system_ucx_is_preferred_only_if_it_has_rdma_and_is_new_enough(tmp_path, monkeypatch, rdma, version, chosen):
     monkeypatch.setenv("CONDA_PREFIX", str(installation(tmp_path / "conda", rdma=rdma, version=version)))
     assert (str(tmp_path) in first_line()) == chosen

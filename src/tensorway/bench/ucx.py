@@ -142,7 +142,9 @@ def local_target() -> Iterator[Connection]:
 def remote_target(address: Address) -> Connection:
     deadline = time.monotonic() + _CONNECT_SECONDS
     try:
-        dialed = dial(resolve(address, deadline)[0], peer=str(address), token=None, greeting=_GREETING, deadline=deadline)
+        dialed = dial(
+            resolve(address, deadline)[0], peer=str(address), token=None, greeting=_GREETING, deadline=deadline
+        )
     except OSError as error:
         raise UnavailableError(
             f"Cannot reach a target at {address}: {str(error.strerror or error).rstrip('.') or 'no answer'}. "

@@ -37,7 +37,14 @@ class Link:
     """Safe across threads and fork. After construction, every fault is an UnavailableError."""
 
     def __init__(
-        self, address: str | None, *, transport: str = "auto", timeout: float = 2.0, token: str | None = None, prefers_ucx: bool = False) -> None:
+        self,
+        address: str | None,
+        *,
+        transport: str = "auto",
+        timeout: float = 2.0,
+        token: str | None = None,
+        prefers_ucx: bool = False,
+    ) -> None:
         if transport not in TRANSPORTS:
             raise UsageError(f"transport is {transport!r}, and the choices are 'auto', 'shm', 'tcp' and 'ucx'.")
         self.address = parse_cache_address(settings.cache_address() if address is None else address)
@@ -119,7 +126,9 @@ class Link:
         if look_up:
             self._endpoints = resolve(self.address, deadline)
         self._epoch += 1
-        attachment = Attachment(self._route, self._endpoints, Greeting(self._client_id, self._epoch), deadline, self._ucx)
+        attachment = Attachment(
+            self._route, self._endpoints, Greeting(self._client_id, self._epoch), deadline, self._ucx
+        )
         self._ucx = attachment.ucx
         _native.set_copy_threads(min(host.cpu_allowance(), MAX_COPY_THREADS))
         return attachment

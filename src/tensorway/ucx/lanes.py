@@ -23,7 +23,7 @@ def settings_for(configuration: str) -> dict[str, str]:
     transports = without_unnamed_tcp(chosen[1] if chosen else "all")
     named = set(re.findall(r"\w+", transports))
     # In UCX's rendezvous protocols the peer moves the bytes, and could do so after we have reused the memory.
-    settings = {"TLS": transports,  "PROTOS": "^get/rndv,put/rndv"}
+    settings = {"TLS": transports, "PROTOS": "^get/rndv,put/rndv"}
     for names, tuning in _TUNING.items():
         if named.isdisjoint(names) == transports.startswith("^"):
             settings |= {name: value for name, value in tuning.items() if f"UCX_{name}" not in os.environ}

@@ -60,7 +60,9 @@ class Client:
             encode_namespace(cache_namespace(instance, flags.namespace))
             token = read_token(flags.token_file) if flags.token_file else None
             rdma = option.transport_type in (TransportType.TRANSPORT_RDMA, TransportType.TRANSPORT_GDR)
-            link = Link(address, transport=flags.transport, timeout=flags.timeout_seconds, token=token, prefers_ucx=rdma)
+            link = Link(
+                address, transport=flags.transport, timeout=flags.timeout_seconds, token=token, prefers_ucx=rdma
+            )
         except TensorwayError as error:
             self._log.write(logging.ERROR, f"init failed: {error}")
             return StatusCode.FAILED
