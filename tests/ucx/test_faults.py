@@ -206,7 +206,7 @@ def test_a_forked_child_is_refused_and_its_exit_does_not_harm_the_parent(target)
         region = pool.register(bytearray(8))
         pool.write("target", *place, b"before").result()
         if not os.fork():
-            calls = (lambda: pool.write("target", *place, b"x"), lambda: pool.remove_peer("target"), pool.stats, WorkerPool)
+            calls = (lambda: pool.write("t", *place, b"x"), lambda: pool.remove_peer("t"), pool.stats, WorkerPool)
             for call in calls:
                 try:
                     call()

@@ -60,7 +60,7 @@ class ClientEnd:
     @classmethod
     def shared(cls) -> "ClientEnd":
         with forks.no_fork:
-            end = cls._shared and cls._shared()
+            end = cls._shared() if cls._shared else None
             if end is None:
                 cls._shared = weakref.ref(end := cls())
             return end
