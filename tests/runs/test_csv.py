@@ -35,6 +35,8 @@ VARIANTS = {
     "milliseconds": CLEAN.replace("step_time", "step_time_ms").replace("5.668", "5668").replace("12.5", "12500"),
     "padding": CLEAN.replace(",", " , ").replace("\n", ",,\n"),
     "header again": CLEAN.replace("café\n", "café\n" + HEADER),
+    "a total": CLEAN + "Average,,,516,,9.08,0.405,,\n",
+    "date and time": dated("2025-03-04,0:00", "2025-03-14,00:00:00").replace("date", "Date,Time"),
     "day first": dated("04/03/2025", "14/03/2025"),
     "month first": dated("3/4/25 12:00 AM", "3/14/25 12:00 AM"),
     "dotted": dated("04.03.2025", "14.03.2025"),
@@ -67,7 +69,7 @@ def test_a_csv_is_the_same_runs_however_it_was_saved(load):
     assert figures(load(CLEAN).runs) == FIGURES
     for name, content in VARIANTS.items():
         result = load(content)
-        assert (figures(result.runs), result.err[:11]) == (FIGURES, "Nothing new"), (name, result.err)
+        assert (figures(result.runs), "Nothing new" in result.err) == (FIGURES, True), (name, result.err)
 
 
 @pytest.mark.parametrize(
@@ -100,6 +102,7 @@ def test_a_bad_row_is_named_and_nothing_is_stored(load):
         ("2025-03-14", "2025-03-14 10:00 XYZT", "known zone"),
         ("12.5", "12,5,0", "line 3: '900' has no header"),
         ("café", '"café', "line 2: A quote opens here and never closes"),
+        ("12.5,0.4,900", ",,", "line 3: It holds no metric"),
         ("comment", "Step Time", "both mean metrics_step_time"),
         ("llama,a3,jax,8", "lama,a3,jax,8", "Did you mean 'llama'"),
         (CLEAN, HEADER, "no runs under the header"),

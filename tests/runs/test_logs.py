@@ -72,6 +72,7 @@ def test_a_log_is_the_same_run_however_it_was_saved(load):
         text.encode("utf-16"),
         text.replace("\n", "\r\n").rstrip(),
         text.replace("\n", "\r"),
+        text.replace("TFLOP/s/device", "TFLOP/s"),
         b"step, time, model\n\xff\xfe stray bytes\n" + text.encode(),
         text.replace("completed", "I0612 10:00:01.5 train.py:12] \x1b[32mcompleted").replace("\n", "\x1b[0m\n"),
         "".join(json.dumps({"textPayload": line}) + "\n" for line in text.splitlines()),
@@ -106,6 +107,15 @@ def test_mfu_follows_the_chip_and_the_precision(load, cli):
             True,
             True,
         )
+
+
+def test_a_repeated_import_fills_in_the_mfu_once_the_peak_is_known(load, cli):
+    found = []
+    for flags in ([], ["--tflops", 791], ["--tflops", 500]):
+        cli("register", "hardware", "new", *flags)
+        result = load(console(), flags=["--hardware", "new"])
+        found += [(result.code, run.metrics_mfu) for run in result.runs]
+    assert found == [(0, None), (0, 395.6 / 791), (0, 395.6 / 791)]
 
 
 def test_a_long_log_is_sampled_evenly(load, monkeypatch):

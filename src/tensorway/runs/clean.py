@@ -29,8 +29,10 @@ _NEEDED_IN_A_RUN = ("run_id", "model_id", "hardware_id", "software_id", "hardwar
 # What callers pass for "not measured".
 _UNKNOWN = {"metrics_tokens_per_second": (1, -1), "metrics_e2e_time": (0,), "metrics_step_time": (0,)}
 _TRUTHS = {
-    **dict.fromkeys(["true", "t", "yes", "y", "1", "success", "succeeded", "ok", "pass", "passed", "wahr"], True),
-    **dict.fromkeys(["false", "f", "no", "n", "0", "failure", "failed", "fail", "aborted", "falsch"], False),
+    **dict.fromkeys(["true", "t", "yes", "y", "1", "wahr", "vrai", "ok", "done", "completed"], True),
+    **dict.fromkeys(["success", "succeeded", "pass", "passed"], True),
+    **dict.fromkeys(["false", "f", "no", "n", "0", "falsch", "faux", "error", "crashed"], False),
+    **dict.fromkeys(["failure", "failed", "fail", "aborted"], False),
 }
 
 
@@ -41,15 +43,15 @@ class _BadValueError(Exception):
 def clean(row: R) -> R:
     """Returns a copy with plain types, no secrets and the time of writing. One error names every bad field."""
     table = table_of(type(row))
-    values, problems = {}, []
-    for name, kind in table.columns.items():
-        value = getattr(row, name)
+    values, problems = table.values(row), []
+    for name, value in [each for each in values.items() if each[1] is not None]:
+        convert = _convert_short_text if type(value) is str and len(value) < 40 else _convert
         try:
-            values[name] = None if value is None else _convert(name, kind, value)
+            values[name] = convert(name, table.columns[name], value)
         except _BadValueError as problem:
             problems.append(f"{_label(name)} is {reprlib.repr(value)}, {problem}")
     for name in _NEEDED_IN_A_RUN if table is RUNS else (table.key,):
-        if name in values and values[name] in (None, ""):
+        if values[name] is None or (isinstance(values[name], str) and not values[name]):
             problems.append(f"{_label(name)} is missing.")
     if problems:
         raise InvalidRowError(" ".join(problems))
@@ -80,8 +82,7 @@ def _convert(name: str, kind: type, value: Any) -> Any:
     if name in _IDS:
         return _identifier(value)
     if kind is str:
-        text = _text(value)
-        return _redact_short(text) if len(text) < 40 and name != "configs_env" else _redact(name, text)
+        return redact(_text(value), environment=name == "configs_env")
     if isinstance(value, str) and not value.strip():
         return None
     if name == "named_metrics":
@@ -89,15 +90,13 @@ def _convert(name: str, kind: type, value: Any) -> Any:
     return _quantity(name, kind, value) if kind in (int, float) else _CONVERTERS[kind](value)
 
 
-def _redact(name: str, text: str) -> str:
-    return redact(text, environment=name == "configs_env")
-
-
 # An import repeats the same few short texts in every row.
-_redact_short = functools.lru_cache(maxsize=1024)(redact)
+_convert_short_text = functools.lru_cache(maxsize=1024)(_convert)
 
 
 def _text(value: object) -> str:
+    if type(value) is str and len(value) <= MAX_TEXT_CHARACTERS and value.isprintable():
+        return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = dataclasses.asdict(value)
     if isinstance(value, Mapping | list | tuple):
@@ -203,7 +202,7 @@ def _named_metrics(value: object) -> dict[str, float]:
 def _numbers_in(text: str | None) -> dict[str, float]:
     """The metrics in `metrics_other`, which is free text but mostly a JSON object."""
     try:
-        parsed = json.loads(text or "{}")
+        parsed = json.loads(text) if text else {}
     except (ValueError, RecursionError):
         return {}
     return {

@@ -30,10 +30,14 @@ class Deriver:
                     6e-3 * model.parameter_size_in_billions * run.metrics_tokens_per_second / run.hardware_num_chips
                 )
                 notes.append("It gives no TFLOP/s, so MFU counts 6 FLOPs a parameter and token, as for a dense model.")
-        if tflops is None or (hardware := self._registered(HARDWARE, run.hardware_id)) is None:
+        if tflops is None:
             return []
+        if (hardware := self._registered(HARDWARE, run.hardware_id)) is None:
+            return ["It gets no MFU, since its hardware could not be looked up."]
         if not (peak := peak_tflops(hardware, run.workload_precision)):
-            return [f"It gets no MFU, since the peak of {run.hardware_id!r} is unknown. Register it with --tflops."]
+            return [
+                f"It gets no MFU, since the peak of {run.hardware_id!r} is unknown. Register it with --tflops first."
+            ]
         if tflops > peak:
             return [
                 f"It gets no MFU, since that would be {tflops / peak:.0%}, above 1: {tflops:.4g} TFLOP/s a chip "

@@ -56,22 +56,7 @@ class Ledger:
         id. While PostgreSQL is down, rows are kept on this host for `push`. If BigQuery is configured, they are
         pushed too; a fault there is in the receipt, and leaves them in the outbox.
         """
-        cleaned = [clean(row) for row in rows]
-        ids = [table_of(type(row)).id_of(row) for row in cleaned]
-        try:
-            added = self._add(self._store, cleaned)
-        except LedgerDownError as error:
-            path = spool.keep(self._store.database.name, self._store.place, cleaned)
-            return Receipt(ids=ids, added=len(ids), where=str(path), outage=str(error))
-        report = None
-        if self._bigquery:
-            report = PushReport()
-            try:
-                self._push(self._bigquery, report, WRITE_PATIENCE_SECONDS, brief=True)
-            except Exception as error:  # The rows are stored, and raising would tell the caller otherwise.
-                report.problems.append(f"The push failed: {error}")
-                report.waiting = max(report.waiting, added)
-        return Receipt(ids=ids, added=added, where=self._store.name, push=report)
+        return self._write([clean(row) for row in rows])
 
     def query(self, row_type: type[R], /, **where: object) -> list[R]:
         """The rows of that type whose fields equal `where`, oldest first. An unknown field is a KeyError."""
@@ -114,6 +99,23 @@ class Ledger:
     def pull(self, *, timeout: float = 120.0) -> int:
         """Brings the registered ids from BigQuery, and returns how many were new or newer. Bad rows are logged."""
         return self._pull(self._store, self._need_bigquery(), check_seconds(timeout, name="timeout"))
+
+    def _write(self, cleaned: Sequence[Row]) -> Receipt:
+        ids = [table_of(type(row)).id_of(row) for row in cleaned]
+        try:
+            added = self._add(self._store, cleaned)
+        except LedgerDownError as error:
+            path = spool.keep(self._store.database.name, self._store.place, cleaned)
+            return Receipt(ids=ids, added=len(ids), where=str(path), outage=str(error))
+        report = None
+        if self._bigquery:
+            report = PushReport()
+            try:
+                self._push(self._bigquery, report, WRITE_PATIENCE_SECONDS, brief=True)
+            except Exception as error:  # The rows are stored, and raising would tell the caller otherwise.
+                report.problems.append(f"The push failed: {error}")
+                report.waiting = max(report.waiting, added)
+        return Receipt(ids=ids, added=added, where=self._store.name, push=report)
 
     def _need_bigquery(self) -> BigQuery:
         if self._bigquery is None:
@@ -168,3 +170,8 @@ class Ledger:
 def store_of(ledger: Ledger) -> Store:
     """For Tensorway's own commands, which ask more of the tables than the public methods offer."""
     return ledger._store
+
+
+def write_cleaned(ledger: Ledger, rows: Sequence[Row]) -> Receipt:
+    """For an import, which has cleaned each row already in order to name a bad one's line."""
+    return ledger._write(rows)

@@ -1,6 +1,7 @@
 """The five tables, as dataclasses. Names, order and defaults are benchmark_db_writer's."""
 
 import dataclasses
+import operator
 import re
 import typing
 from dataclasses import dataclass
@@ -155,6 +156,7 @@ class Table:
         self.key = f"{noun}_id"
         fields = dataclasses.fields(row_type)
         self.columns = {field.name: _plain_type(field.type) for field in fields}
+        self._read_all = operator.attrgetter(*self.columns)
         self._required = dict.fromkeys(field.name for field in fields if field.default is dataclasses.MISSING)
 
     def make(self, values: typing.Mapping[str, Any]) -> Any:
@@ -162,7 +164,7 @@ class Table:
         return self.row_type(**{**self._required, **values})
 
     def values(self, row: Row) -> dict[str, Any]:
-        return {name: getattr(row, name) for name in self.columns}
+        return dict(zip(self.columns, self._read_all(row), strict=True))
 
     def id_of(self, row: Row) -> str:
         return typing.cast(str, getattr(row, self.key))

@@ -1,5 +1,6 @@
 """The ledger's queries, for one place. Rows arrive here already cleaned."""
 
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -151,16 +152,21 @@ class Store:
             key = table.id_of(row)
             if key not in known:
                 known[key] = new[key] = row
-            elif fields := differences(table, known[key], row):
-                if table is RUNS:
+            elif fields := _differences(table, known[key], row):
+                if isinstance(row, Run) and _only_the_peak_moved(row, fields):
+                    if known[key].metrics_mfu is not None or row.metrics_mfu is None:
+                        continue
+                    row = dataclasses.replace(known[key], metrics_mfu=row.metrics_mfu, logs_other=row.logs_other)
+                elif table is RUNS:
                     raise InvalidRowError(
                         f"The id {key!r} belongs to a run that differs in {', '.join(fields)}. Nothing was stored. "
-                        "A stored run never changes: give this one an id of its own."
+                        "Give this run an id of its own."
                     )
                 known[key] = changed[key] = row
         if new:
             values = [self._values(table, row) for row in new.values()]
-            used = [name for name in values[0] if any(each[name] is not None for each in values)]
+            columns = zip(values[0], zip(*(each.values() for each in values), strict=True), strict=True)
+            used = [name for name, cells in columns if cells.count(None) < len(cells)]
             connection.execute(sql.insert(), [{name: each[name] for name in used} for each in values])
         for key, row in changed.items():
             connection.execute(sql.update().where(self._here(sql), sql.c[table.key] == key).values(table.values(row)))
@@ -171,9 +177,8 @@ class Store:
         return values | {"series": _series_key(row), "ran_at": time_of(row)} if isinstance(row, Run) else values
 
     def _queue(self, connection: sa.Connection, table: Table, ids: list[str]) -> None:
-        if table is not RUNS:
-            same = (outbox.c.table_name == table.name) & outbox.c.row_id.in_(ids)
-            connection.execute(outbox.delete().where(self._here(outbox), same))
+        same = (outbox.c.table_name == table.name) & outbox.c.row_id.in_(ids)
+        connection.execute(outbox.delete().where(self._here(outbox), same))
         entry = {"table_name": table.name, **self.place._asdict()}
         connection.execute(outbox.insert(), [{"row_id": each, **entry} for each in ids])
 
@@ -191,10 +196,16 @@ class Store:
             raise unknown_ids(unknown, self.place)
 
 
-def differences(table: Table, old: Row, new: Row) -> list[str]:
+def _differences(table: Table, old: Row, new: Row) -> list[str]:
     ignored = _MAY_DIFFER_IN_A_RUN if table is RUNS else _MAY_DIFFER
     names = (name for name in table.columns if name not in ignored)
     return [name for name in names if _essence(getattr(old, name)) != _essence(getattr(new, name))]
+
+
+def _only_the_peak_moved(run: Run, fields: list[str]) -> bool:
+    """An import works MFU out from what is registered at the time. Repeating it later may fill in a missing one."""
+    is_derived = run.run_source == "import" and bool(run.metrics_tflops_per_second or run.logs_other)
+    return is_derived and {"metrics_mfu", "logs_other"}.issuperset(fields)
 
 
 def _essence(value: str | float | datetime | None) -> object:

@@ -20,7 +20,7 @@ from tensorway.errors import UsageError
 if TYPE_CHECKING:
     from tensorway.runs import Ledger, Receipt
 
-SHOWN_RUNS = 20
+SHOWN_RUNS = SHOWN_NOTES = 20
 
 
 class DateOrder(enum.StrEnum):
@@ -90,6 +90,7 @@ def import_files(
     from tensorway.runs import Run
     from tensorway.runs.importers import Import
     from tensorway.runs.importers.files import Source
+    from tensorway.runs.ledger import write_cleaned
 
     if decimal not in (None, ".", ","):
         raise UsageError(f"--decimal is {decimal!r}. Pass . or ,")
@@ -101,7 +102,7 @@ def import_files(
     job = Import(ledger=ledger, given=given, warmup=warmup, join=join, decimal_mark=decimal, day_first=day_first)
     with contextlib.ExitStack() as stack:
         rows = job.read([Source(_regular_file(path, stack), str(path), encoding) for path in files])
-    receipt = ledger.write(rows)
+    receipt = write_cleaned(ledger, rows)
     if not as_json and (runs := [row for row in rows if isinstance(row, Run)]):
         print_runs(runs[-SHOWN_RUNS:])
     _tell(receipt, list(job.notes), as_json)
@@ -136,8 +137,10 @@ def _regular_file(path: Path, stack: contextlib.ExitStack) -> Path:
 
 
 def _tell(receipt: "Receipt", notes: list[str], as_json: bool) -> None:
-    for note in notes[:SHOWN_RUNS]:
+    for note in notes[:SHOWN_NOTES]:
         print(f"note: {note}", file=sys.stderr)
+    if len(notes) > SHOWN_NOTES:
+        print(f"note: There are {len(notes) - SHOWN_NOTES:,} more notes, which --json gives.", file=sys.stderr)
     print(receipt, file=sys.stderr)
     if as_json:
         print_json(dataclasses.asdict(receipt) | {"notes": notes})

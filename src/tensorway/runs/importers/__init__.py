@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorway.runs.clean import MAX_TEXT_CHARACTERS, clean
+from tensorway.runs.context import current_user
 from tensorway.runs.derive import Deriver
 from tensorway.runs.errors import InvalidRowError
 from tensorway.runs.importers import maxtext, mlperf, spreadsheet
 from tensorway.runs.importers.files import Source
 from tensorway.runs.importers.steps import LoggedRun
 from tensorway.runs.ledger import Ledger
+from tensorway.runs.metrics import metrics_of
 from tensorway.runs.names import missing_flags
 from tensorway.runs.schema import REGISTRIES, RUNS, Row, Run, Table
 from tensorway.runs.text import plain
@@ -35,6 +37,7 @@ class Import:
 
     def __post_init__(self) -> None:
         self._deriver = Deriver(self.ledger)
+        self._user = current_user()
 
     def read(self, sources: Sequence[Source]) -> list[Row]:
         rows: list[Row] = []
@@ -42,8 +45,10 @@ class Import:
         for source in sources:
             kind = _detect(source)
             if isinstance(kind, spreadsheet.Layout):
-                table = spreadsheet.read_csv(source, kind, mark=self.decimal_mark, day_first=self.day_first)
+                notes: list[str] = []
+                table = spreadsheet.read_csv(source, kind, notes, mark=self.decimal_mark, day_first=self.day_first)
                 rows += self._from_table(source, table)
+                self._note(source, notes)
             elif kind == "export":
                 rows += self._from_table(source, _json_lines(source))
             else:
@@ -73,7 +78,7 @@ class Import:
         ):
             run.metrics_tokens_per_second = logged.tokens_per_step / run.metrics_step_time
         notes += self._deriver.fill_in(run, estimate_flops=True)
-        self.notes |= dict.fromkeys(f"{plain(logged.source.name)}: {note}" for note in notes)
+        self._note(logged.source, notes)
         run.logs_other = " ".join(notes) or None
         return run
 
@@ -89,12 +94,18 @@ class Import:
             if is_new:
                 # Two equal rows are two runs, and stay the same two when the file is imported again.
                 seen[content := _id_from(values)] += 1
-                values = {"run_source": "import", **values, "run_id": _id_from(content, seen[content])}
+                run_id = content if seen[content] == 1 else f"{content}-{seen[content]}"
+                values = {"run_source": "import", **values, "run_id": run_id}
             run = self._checked(source, line, RUNS, values)
+            if is_new and run.result_success and not metrics_of(run):
+                raise source.error(line, "It holds no metric. Remove it if it is not a run, or mark it as failed.")
             # A row with an id may be an export, which must come back as it left.
-            for note in self._deriver.fill_in(run) if is_new else ():
-                self.notes[f"{plain(source.name)}: {note}"] = None
+            if is_new:
+                self._note(source, self._deriver.fill_in(run))
             yield run
+
+    def _note(self, source: Source, notes: list[str]) -> None:
+        self.notes |= dict.fromkeys(f"{plain(source.name)}: {note}" for note in notes)
 
     def _checked(self, source: Source, line: int | None, table: Table, values: dict[str, Any]) -> Any:
         if table is RUNS and (flags := missing_flags(values)):
@@ -103,7 +114,7 @@ class Import:
         if unknown := [name for name in values if name not in table.columns]:
             raise source.error(line, f"{table.name} has no column {unknown[0]!r}.")
         try:
-            return clean(table.make(values))
+            return clean(table.make({"update_person_ldap": self._user, **values}))
         except InvalidRowError as error:
             raise source.error(line, error) from None
 

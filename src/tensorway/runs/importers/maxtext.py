@@ -15,12 +15,12 @@ STEP_TIME_KEY = "perf/step_time_seconds"
 
 def _field(name: str) -> re.Pattern[str]:
     # Up to the next field, a quote or a colour code, so that "5,668" is refused and not read as 5.
-    return re.compile(rf"""[ ,]{re.escape(name)}:\s*((?:[^\s,"'\\\x1b]|,(?=\d))*)""")
+    return re.compile(rf"""[ ,]{name}:\s*((?:[^\s,"'\\\x1b]|,(?=\d))*)""")
 
 
 _STEP = re.compile(rf"{CONSOLE_MARK}\s*(\d{{1,18}})\b")
 _SECONDS, _LOSS = _field("seconds"), _field("loss")
-_RATES = (_field("TFLOP/s/device"), _field("Tokens/s/device"), _field("total_weights"))
+_RATES = (_field("TFLOP/s(?:/device)?"), _field("Tokens/s/device"), _field("total_weights"))
 _RATE_KEYS = ("perf/per_device_tflops_per_sec", "perf/per_device_tokens_per_sec", "learning/total_weights")
 
 

@@ -25,6 +25,10 @@ _UNITS_OF = {
     "metrics_mfu": ("%", "percent"),
     **dict.fromkeys(["metrics_step_time", "metrics_e2e_time"], ("s", "sec", "seconds", "ms", "min", "h")),
 }
+# No decoding gives this character. Read after the last line, it lands in a cell only if a quote is still open.
+_END = "\ud800"
+_SUMMARY = re.compile(r"(grand )?(totals?|sum|average|avg|mean|median):?", re.IGNORECASE)
+_CLOCK = re.compile(r"\d{1,2}:\d\d.*|")
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -60,12 +64,14 @@ def find_header(source: Source) -> Layout | None:
 
 
 def read_csv(
-    source: Source, layout: Layout, *, mark: str | None, day_first: bool | None
+    source: Source, layout: Layout, notes: list[str], *, mark: str | None, day_first: bool | None
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yields each row's line and fields. Other columns become named metrics if numeric, and else workload_others."""
     (header_line, header), *rows = _read_rows(source, layout)
     names = [name.lower() for name in header]
     rows = [(line, row) for line, row in rows if [cell.lower() for cell in row] != names]
+    while rows and _SUMMARY.fullmatch(next(filter(None, rows[-1][1]))):
+        notes.append(f"Line {rows.pop()[0]} sums up the others, and is left out.")
     if not rows:
         raise source.error(header_line, "There are no runs under the header.")
     for line, row in rows:
@@ -76,6 +82,11 @@ def read_csv(
             raise source.error(line, problem)
         row += [""] * (len(header) - len(row))
 
+    if {"date", "time"}.issubset(names):
+        date, clock = names.index("date"), names.index("time")
+        if all(_CLOCK.fullmatch(row[clock]) for _, row in rows):
+            for _, row in rows:
+                row[date], row[clock] = f"{row[date]} {row[clock]}".strip(), ""
     columns = _columns(source, header_line, header, [row for _, row in rows])
     _settle_spellings(columns, [row for _, row in rows], layout, mark, day_first)
     for line, row in rows:
@@ -106,18 +117,17 @@ def _read_rows(source: Source, layout: Layout) -> list[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_TEXT_CHARACTERS))
     rows, line = [], layout.title_lines + 1
     with source.open(newline="") as file:
-        lines = itertools.chain(itertools.islice(file, layout.title_lines, None), ["\n", "\0"])
+        lines = itertools.chain(itertools.islice(file, layout.title_lines, None), ["\n", _END])
         reader = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True)
         try:
             for row in reader:
                 text = "".join(row)
-                # The NUL added at the end lands inside a cell only if that cell's quote never closed.
-                if text.endswith("\0") and row != ["\0"]:
+                if text.endswith(_END) and row != [_END]:
                     raise source.error(line, "A quote opens here and never closes.")
                 if _STRAY_BYTE.search(text):
                     raise source.error(line, "It is not UTF-8. Name its encoding, as in --encoding cp1252.")
                 row = [cell.strip().lstrip("\ufeff") for cell in row]
-                if text.strip("\0\x1a") and any(row) and not (row[0].startswith("#") and not any(row[1:])):
+                if text.strip(f"{_END}\0\x1a") and any(row) and not (row[0].startswith("#") and not any(row[1:])):
                     rows.append((line, row))
                 line = layout.title_lines + reader.line_num + 1
         except csv.Error as error:
