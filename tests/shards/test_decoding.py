@@ -1,3 +1,4 @@
+import argparse
 import codecs
 import collections
 import datetime
@@ -218,6 +219,12 @@ def test_any_other_class_is_named_and_runs_only_if_trusted(decoded, tmp_path, wr
     assert not (tmp_path / "ran").exists()
     decoded(suffix, data, trust_pickle=True)
     assert (tmp_path / "ran").is_dir()
+
+
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+def test_an_instance_is_refused_by_its_class(decoded, protocol):
+    with pytest.raises(SampleError, match=r"'argparse.Namespace'.*trust_pickle"):
+        decoded("pkl", pickle.dumps(argparse.Namespace(a=1), protocol))
 
 
 LEGACY = {"_use_new_zipfile_serialization": False}

@@ -104,6 +104,8 @@ def test_a_failure_leaves_the_earlier_shards_as_they_were(folder):
     before = contents(folder)
     with pytest.raises(ZeroDivisionError):
         write(folder, (sample(100 // (30 - number) + 1000 * number) for number in range(50)), max_samples=5)
+    with pytest.raises(UsageError, match="No sample was written"):
+        write(folder, [])
     assert contents(folder) == before
 
 

@@ -195,7 +195,8 @@ def _progress(label: str, total: int) -> Iterator[Callable[[], object]]:
 
 def _printable(text: str) -> str:
     """Names come from other people's archives, and must not reach the terminal as control sequences."""
-    return text if text.isprintable() else repr(text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return (text if text.isprintable() else repr(text)).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _count(number: int, noun: str) -> str:

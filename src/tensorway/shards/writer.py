@@ -196,10 +196,15 @@ class Writer:
         ours = re.compile(rf"{re.escape(self._prefix)}-[0-9]{{6,}}\.tar(?:{re.escape(index.EXTENSION)})?")
         fresh = [name + extension for name in self._names for extension in ("", index.EXTENSION)]
         self._flusher.wait()
+        old = [path for path in self._folder.iterdir() if ours.fullmatch(path.name)]
+        if old and not fresh:
+            raise UsageError(
+                f"No sample was written, so the earlier {self._prefix!r} shards in {self._folder} were kept. "
+                "Check the input, or delete them."
+            )
         # Old shards go first, so that a crash here cannot leave a mix of two packings.
-        for path in list(self._folder.iterdir()):
-            if ours.fullmatch(path.name):
-                path.unlink()
+        for path in old:
+            path.unlink()
         for name in fresh:
             (self._staging / name).replace(self._folder / name)
         disk.flush(self._folder)

@@ -156,6 +156,8 @@ _BUILTINS = {
 }
 _allowed: dict[tuple[str, str], Global] = {
     **{(module, name): value for module in ("builtins", "__builtin__") for name, value in _BUILTINS.items()},
+    # Protocols before 2 name this ahead of the class, which is the name that a refusal should give.
+    ("copy_reg", "_reconstructor"): Global(lambda *arguments: refuse("an instance of a class")),
     ("_codecs", "encode"): Global(_latin1),
     ("collections", "OrderedDict"): _taking(collections.OrderedDict, list),
     ("collections", "Counter"): _taking(collections.Counter, dict),
