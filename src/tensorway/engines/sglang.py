@@ -1,6 +1,7 @@
 """SGLang's storage back end: pages go straight between its host pools and the cache."""
 
 import ctypes
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +21,6 @@ from tensorway.engines.checkpoint import UnknownWeightsError, checkpoint_digest
 from tensorway.engines.connection import LEASE_SECONDS, Connection
 from tensorway.engines.keys import KeyScheme, digest
 from tensorway.engines.options import UnsupportedEngineError, read_options
-from tensorway.errors import UsageError
 
 __all__ = ["TensorwayStorage"]
 
@@ -73,8 +73,8 @@ class TensorwayStorage(HiCacheStorage):  # type: ignore[misc]
         # The older calls pass a page in another order of bytes.
         self._zero_copy = bool(extra.get("interface_v1"))
         self._pools: dict[str, Any] = {}
-        self._named: tuple[object, str] | None = None
-        self._model()
+        served = _served()
+        self._named = served, self._digest(served)
         self._connection = Connection(self._options)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
@@ -149,6 +149,8 @@ class TensorwayStorage(HiCacheStorage):  # type: ignore[misc]
 
     def _get(self, name: str, keys: Sequence[str], indices: torch.Tensor) -> list[bool]:
         pool = self._pools[name]
+        if not self._pair_up(name, keys, indices):
+            return [False] * len(keys)
         if (pages := _in_place(pool, len(keys), indices)) is not None:
             return self._connection.read(self._keys(name, keys), pages)
         copies = [pool.get_dummy_flat_data_page() for _ in keys]
@@ -160,9 +162,18 @@ class TensorwayStorage(HiCacheStorage):  # type: ignore[misc]
 
     def _set(self, name: str, keys: Sequence[str], indices: torch.Tensor) -> list[bool]:
         pool = self._pools[name]
+        if not self._pair_up(name, keys, indices):
+            return [False] * len(keys)
         if (pages := _in_place(pool, len(keys), indices)) is None:
             pages = [pool.get_data_page(start, flat=True) for start in _starts(pool, indices)]
         return self._write(name, keys, pages)
+
+    def _pair_up(self, name: str, keys: Sequence[str], indices: torch.Tensor | None) -> bool:
+        """Whether there are pages to move, and slots for each. An error would end SGLang's storage thread."""
+        if (0 if indices is None else len(indices)) == len(keys) * l3_page_span(self._pools[name]):
+            return bool(keys)
+        self._connection.warn(f"SGLang's {name} pages do not match their host indices, so Tensorway leaves them out.")
+        return False
 
     def _write(self, name: str, keys: Sequence[str], pages: Sequence[Pieces]) -> list[bool]:
         sent = self._connection.write(self._keys(name, keys), lambda indices: [pages[index] for index in indices])
@@ -188,10 +199,19 @@ class TensorwayStorage(HiCacheStorage):  # type: ignore[misc]
     def _model(self) -> str:
         """Follows the server's settings, which change when it is given new weights."""
         served = _served()
-        if self._named is None or self._named[0] != served:
-            weights = self._options.model_id or self._weights(served)
-            self._named = served, digest("sglang", sglang_version, self._config.model_name, weights, served["settings"])
+        if served != self._named[0]:
+            try:
+                self._named = served, self._digest(served)
+            except UnknownWeightsError as error:
+                self._named = served, secrets.token_hex()
+                self._connection.warn(f"{error} Meanwhile this server shares KV with no other.")
         return self._named[1]
+
+    def _digest(self, served: dict[str, Any]) -> str:
+        # The paths count too, since a running server may be sent to other weights and keep its `model_id`.
+        model_id = self._options.model_id
+        weights = (model_id, served["checkpoints"]) if model_id else self._weights(served)
+        return digest("sglang", sglang_version, self._config.model_name, weights, served["settings"])
 
     def _weights(self, served: dict[str, Any]) -> list[str]:
         if served["load_format"] == "dummy":
@@ -220,13 +240,8 @@ def _served() -> dict[str, Any]:
     }
 
 
-def _in_place(pool: Any, count: int, indices: torch.Tensor | None) -> list[Pieces] | None:
+def _in_place(pool: Any, count: int, indices: torch.Tensor) -> list[Pieces] | None:
     """Returns each page's own memory, or None if the pool can only copy a page in and out."""
-    slots = 0 if indices is None else len(indices)
-    if slots != count * l3_page_span(pool):
-        raise UsageError(f"{count} pages came with {slots} host indices. Pass {l3_page_span(pool)} for each page.")
-    if not count:
-        return []
     try:
         described = pool.get_page_buffer_meta(indices)
     except (NotImplementedError, ValueError):

@@ -31,6 +31,8 @@ def check_setup(config: Any, kv: Any) -> None:
         _refuse("context parallelism splits each block among ranks", "Use tensor or pipeline parallelism")
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         _refuse("with external_launcher, each rank would schedule by its own hits", "Use the mp or ray executor")
+    if parallel.pipeline_parallel_size > 1 and config.speculative_config and not config.use_v2_model_runner:
+        _refuse("with drafts, vLLM's V1 model runner lets only the last pipeline stage save", "Use its V2 model runner")
     if config.weight_transfer_config is not None:
         _refuse("weight transfer changes the weights while the engine runs", "Leave out --weight-transfer-config")
 

@@ -15,6 +15,7 @@ from tensorway.engines.vllm.messages import Load, Plan, Report, shard_key
 
 # An engine with nothing to compute polls in a tight loop, which would keep the GIL from the job that it waits for.
 _IDLE_WAIT_SECONDS = 0.005
+_CANNOT_RESUME = {"CPU_MLA"}
 
 
 class Worker:
@@ -42,6 +43,11 @@ class Worker:
             (name, modules[name].get_attn_backend().get_name(), getattr(modules[name], "isa", None))
             for name in self._layers
         ]
+        if unfit := {backend for _, backend, _ in packing} & _CANNOT_RESUME:
+            raise UnsupportedEngineError(
+                f"vLLM's attention back end {unfit.pop()} gives another answer when it resumes from a prefix, which "
+                "is why vLLM turns its own prefix cache off there. Run it without --kv-transfer-config."
+            )
         self._mover = Mover(pages, self._connection)
         self._report.layouts = [(self._shard, digest(current_platform.device_name, packing, pages.layout))]
 
