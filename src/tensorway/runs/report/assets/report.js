@@ -49,7 +49,7 @@
       const text = `${percent(last.size)} since ${day(series.runs[track.runs[last.index]].time)}`;
       return { rank: last.verdict === "worse" ? 1 : 2, kind: last.verdict, text };
     }
-    return track.values.length < data.minRuns ? { rank: 4, text: "Too little history" } : { rank: 3, text: "Steady" };
+    return track.values.length < data.minRuns ? { rank: 4, text: "Too little history" } : { rank: 3, text: "No change" };
   }
 
   function sparkline(track, kind) {
@@ -101,8 +101,9 @@
       line(Math.max(at - reach, previous), before, at, before, 2.5, []);
       line(at, after, Math.min(at + reach, next), after, 2.5, []);
       // Each level's figure stands across the line from it, where the series has no points.
-      if (at - previous > 110 * unit) write(show(track.metric, change.after), at - 6 * unit, after, "right");
-      if (next - at > 110 * unit) write(show(track.metric, change.before), at + 6 * unit, before, "left");
+      const apart = Math.abs(after - before) > 20 * unit;
+      if (apart && at - previous > 70 * unit) write(show(track.metric, change.after), at - 6 * unit, after, "right");
+      if (apart && next - at > 70 * unit) write(show(track.metric, change.before), at + 6 * unit, before, "left");
       if (at - labelled > 46 * unit) {
         write(percent(change.size), Math.min(at, bbox.left + bbox.width - 24 * unit), bbox.top - 10 * unit, "center");
         labelled = at;
@@ -127,7 +128,8 @@
     const runAt = (index) => series.runs[track.runs[index]];
     const last = track.values.length - 1;
     const span = runAt(last).time - runAt(0).time;
-    const tick = (time) => (span < 172800 ? iso(time).slice(5) : day(time, span > 3e7 && "numeric"));
+    const severalYears = iso(runAt(0).time).slice(0, 4) !== iso(runAt(last).time).slice(0, 4);
+    const tick = (time) => (span < 172800 ? iso(time).slice(5) : day(time, severalYears && "numeric"));
     const tip = make("div", { class: "tip", hidden: true });
     const axis = { stroke: () => colour("quiet"), ticks: { show: false }, font: `12px ${getComputedStyle(document.body).fontFamily}` };
     const ticks = (values) => values.map((value) => show(track.metric, value, { maximumSignificantDigits: 6 }));
@@ -314,7 +316,9 @@
     withRank(0) && `the newest run regressed in ${count(withRank(0), "series", "series")}`,
     withRank(1) && `${count(withRank(1), "series", "series")} last moved to a worse level`,
   ].filter(Boolean);
-  const calm = withRank(2) + withRank(3) ? "No series got worse at its last change of level." : "There is too little history to judge.";
+  const unjudged = data.series.filter(({ status }) => status.rank === 2 && !status.kind).length;
+  let calm = withRank(2) + withRank(3) ? "Every series is level, or last moved for the better." : "There is too little history to judge.";
+  if (unjudged) calm = `${count(unjudged, "series", "series")} changed level.`;
   byId("headline").append(findings.length ? make("span", { class: "worse" }, `${capital(findings.join(", and "))}.`) : calm);
   const dates = [...new Set([day(runs.at(-1).time), day(runs[0].time)])].join(" to ");
   byId("scope").textContent = `${count(runs.length, "run")} in ${count(data.series.length, "series", "series")}, ${dates}`;
