@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CXX_FILES := $(shell find native tests -name '*.cpp' -o -name '*.h')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test test-services lint format bench test-arm clean
+.PHONY: run test test-services lint format bench bench-ucx test-arm clean
 
 run: $(VENV)/built ## Two processes share a model's KV. ARGS="--model NAME" picks another model.
 	@$(BIN)/python examples/prefix_reuse.py $(ARGS)
@@ -31,6 +31,12 @@ format: $(VENV)/installed
 bench: $(VENV)/built ## Needs valkey-server or redis-server.
 	$(BIN)/python benchmarks/beside_valkey.py $(ARGS)
 	$(BIN)/python benchmarks/node_at_rest.py
+
+# ucx_perftest listens on every interface, so it gets a network of its own.
+bench-ucx: $(VENV)/built ## Needs iproute2.
+	unshare --map-root-user --net sh -c 'ip link set lo up && \
+		UCX_TLS=tcp UCX_NET_DEVICES=lo $(BIN)/python benchmarks/beside_ucx_perftest.py && \
+		UCX_TLS=shm $(BIN)/python benchmarks/beside_ucx_perftest.py'
 
 test-arm: ## The copy kernels under emulation. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 	mkdir -p build

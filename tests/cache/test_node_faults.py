@@ -122,10 +122,13 @@ def test_the_timeout_is_time_without_progress(node):
 
 
 @pytest.mark.parametrize("late", ["put", "delete", "clear"])
-def test_a_late_write_never_lands_after_the_next_acknowledged_one(node, late):
+@pytest.mark.parametrize("transport", ["tcp", "ucx"])
+def test_a_late_write_never_lands_after_the_next_acknowledged_one(node, late, transport):
     with (
         Proxy(node) as proxy,
-        tensorway.connect(proxy.address, namespace="held-up", transport="tcp", timeout=0.5) as cache,
+        eventually(
+            lambda: tensorway.connect(proxy.address, namespace="held-up", transport=transport, timeout=0.5)
+        ) as cache,
     ):
         proxy.edit_requests = gate = Gate(b"held-up")
         if late == "clear":
