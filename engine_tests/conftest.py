@@ -18,7 +18,7 @@ def home(tmp_path_factory):
 
 
 class ListedNode(Node):
-    def keys(self):
+    def listing(self):
         listing = run("cache", "ls", "--json", "--address", self.address)
         assert listing.returncode == 0, listing.stderr
         return [entry["key"] for entry in json.loads(listing.stdout)]

@@ -45,7 +45,7 @@ def test_sglang(config_file, node, monkeypatch, kind):
 
     assert reader.batch_exists(["a", "b", "c"]) == 0
     assert all(writer.batch_set_v1(["a", "b"], slots(source, [5, 1])))
-    assert len(node.keys()) == (4 if kind == "mha" else 2)
+    assert len(node.listing()) == (4 if kind == "mha" else 2)
     assert reader.batch_exists(["a", "b", "c"]) == 2
     assert reader.batch_get_v1(["a", "b", "c"], slots(target, [0, 7, 3])) == [True, True, False]
     assert contents(target) == expected

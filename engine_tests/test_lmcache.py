@@ -64,7 +64,7 @@ def reserve(manager, some):
 
 def write(manager, some, node):
     manager.finish_write(some, l1_owners_of(reserve(manager, some)))
-    eventually(lambda: len(node.keys()) >= len(some))
+    eventually(lambda: len(node.listing()) >= len(some))
 
 
 def prefetch(manager, some, layout=LAYOUT):

@@ -133,7 +133,7 @@ def test_stored_pages_are_not_sent_again_and_clear_removes_only_sglangs(attach, 
         assert backend.batch_set_v1(KEYS[2:], slots(backend.mem_pool_host, SOURCES[2:]), info) == [True, True]
         assert cache.stats()["puts"] == before + 1
     backend.clear()
-    assert node.keys() == ["other"]
+    assert node.listing() == ["other"]
 
 
 def test_nothing_that_changes_a_pages_bytes_gets_a_hit(attach):

@@ -86,7 +86,7 @@ def test_two_engines_share_a_prefix_and_answer_as_without_it(first, second, plai
 def test_altered_blocks_change_the_answer(first, second, plain, cache, node):
     prompts = [prompt("control", 4 * BLOCK + 1)]
     [expected] = first.generate(prompts)
-    keys = node.keys()
+    keys = node.listing()
     noise = torch.randn(len(keys), BLOCK_BYTES // 4, generator=torch.Generator().manual_seed(0))
     assert cache.exists(keys).sizes == [BLOCK_BYTES] * 4
     assert cache.put(keys, noise.unbind()).ok
@@ -174,7 +174,7 @@ def test_a_block_that_goes_after_its_lookup_is_recomputed_and_stored_again(first
 def test_blocks_of_the_wrong_size_are_recomputed_and_replaced(first, second, cache, node):
     prompts = [prompt("misfit", 2 * BLOCK + 1)]
     expected = first.generate(prompts)
-    keys = node.keys()
+    keys = node.listing()
     cache.put(keys, [b"short"] * len(keys))
     assert_same(second.generate(prompts), expected)
     assert cache.exists(keys).sizes == [BLOCK_BYTES] * 2

@@ -115,7 +115,7 @@ def test_another_dtype_of_the_same_size_or_another_adapter_never_hits(save, star
 def test_each_tensor_parallel_rank_keeps_its_own_part(save, start, node):
     with start(save(llama()), tensor_parallel_size=2) as engine:
         expected = miss_then_hit(engine)
-        keys = node.keys()
+        keys = node.listing()
         assert sorted(key.rpartition("/")[2] for key in keys) == ["0.0"] * 5 + ["0.1"] * 5
         # One rank's load fails, and the other's does not.
         with tensorway.connect(node.address, namespace="vllm") as cache:
@@ -136,7 +136,7 @@ def test_ranks_share_one_copy_of_latent_kv(save, start, node):
     with start(save(latent()), tensor_parallel_size=2, kv_transfer_config=transfer, **REFERENCE_MLA) as engine:
         question = PROMPTS[0][: 5 * BLOCK]
         [reply] = engine.generate([question])
-        assert {key.rpartition("/")[2] for key in node.keys()} == {"0.0"}
+        assert {key.rpartition("/")[2] for key in node.listing()} == {"0.0"}
         # With one token left to compute, the same kernel reads the loaded KV as read the computed.
         [resumed] = engine.generate([question + reply["tokens"][:1]], tokens=7)
         assert ([resumed["cached"]], resumed["tokens"]) == (HIT, reply["tokens"][1:])
