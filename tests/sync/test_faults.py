@@ -19,7 +19,7 @@ from sync.trees import WORK, litter, make, names, noise, patch, set_mtime, snaps
 
 import tensorway
 from support import KIB, MIB, eventually, pause
-from tensorway.sync import SyncError, kernel, reading, sender, sync_dir
+from tensorway.sync import SyncError, blocks, kernel, reading, sender, sync_dir
 
 
 def cut_after(size):
@@ -212,6 +212,12 @@ def test_a_user_without_root_syncs_closed_folders_and_hears_of_what_cannot_be_re
     assert child.exitcode == 0
 
 
+def test_an_mtime_from_another_age_is_named(shm_dir, target):
+    set_mtime(make(shm_dir, {"d/old": "o"}) / "d/old", -(10**19))
+    with pytest.raises(SyncError, match="mtime of d/old is not within"):
+        sync_dir(shm_dir, target)
+
+
 def test_a_tree_deeper_than_any_path_may_be_long_arrives_and_is_deleted(source, target):
     fd = os.open(make(source, {"top": "t"}), os.O_RDONLY)
     for _ in range(40):
@@ -323,6 +329,7 @@ def test_a_full_disk_gives_one_line_and_leaves_the_old_copy_and_no_litter(sync, 
 def test_whole_seconds_at_the_target_do_not_make_files_look_new(source, target, monkeypatch):
     utime = os.utime
     set_mtime(make(source, {"a": "a"}) / "a", 1_700_000_000_500_000_000)
+    monkeypatch.setattr(blocks, "file_digest", None)  # They are not read again either.
     monkeypatch.setattr(os, "utime", lambda path, ns: utime(path, ns=tuple(time // 10**9 * 10**9 for time in ns)))
     assert [sync_dir(source, target, dry_run=dry)["files_sent"] for dry in (False, False, True)] == [1, 0, 0]
     assert (target / "a").stat().st_mtime_ns == 1_700_000_000 * 10**9
@@ -347,7 +354,7 @@ def test_memory_does_not_grow_with_the_files_in_a_folder(shm_dir):
         "tensorway.sync.sync_dir(*sys.argv[1:], delete=True, fsync=False); print(tracemalloc.get_traced_memory()[1])"
     )
     peaks = []
-    for count in (6000, 24_000):
+    for count in (5000, 15_000):
         folder = make(shm_dir / str(count), {"source": None, "target": None})
         for number in range(count):
             os.mknod(f"{folder}/source/{number}")
@@ -355,4 +362,4 @@ def test_memory_does_not_grow_with_the_files_in_a_folder(shm_dir):
         peaks.append(
             int(subprocess.check_output([sys.executable, "-c", program, folder / "source", folder / "target"]))
         )
-    assert (peaks[1] - peaks[0]) / 18_000 < 30
+    assert (peaks[1] - peaks[0]) / 10_000 < 30

@@ -100,10 +100,18 @@ def test_a_new_file_of_an_old_size_is_sent_without_hashing(sync, source, target)
 
 
 def test_an_mtime_that_differs_by_under_a_second_is_a_change(sync, source, target):
-    set_mtime(make(target, {"a": "old"}) / "a", THEN)
-    set_mtime(make(source, {"a": "new"}) / "a", THEN + 1000)
-    sync()
-    assert (target / "a").read_text() == "new"
+    for name, fraction in {"whole": 0, "not whole": 1}.items():
+        set_mtime(make(target, {name: "old"}) / name, THEN + fraction)
+        set_mtime(make(source, {name: "new"}) / name, THEN + 1000)
+    assert sync()["files_sent"] == 2
+    assert snapshot(target) == snapshot(source)
+
+
+def test_a_copy_whose_mtime_lost_its_fraction_is_not_sent_again(sync, source, target):
+    set_mtime(make(target, {"a": "same"}) / "a", THEN)
+    set_mtime(make(source, {"a": "same"}) / "a", THEN + SECOND // 2)
+    assert sync()["files_sent"] == 0
+    assert snapshot(target) == snapshot(source)
 
 
 def test_checksum_finds_a_change_whose_mtime_was_put_back(sync, source, target):

@@ -67,11 +67,11 @@ class Hop(Struct):
 class Entry(Struct, array_like=True, gc=False):
     """A regular file or a link. With any other mode, something that was left out, but whose name is taken."""
 
-    name: bytes
+    name: Annotated[bytes, Meta(max_length=1024)]
     mode: Mode
     size: Size
     mtime_ns: int
-    link: bytes = b""
+    link: Annotated[bytes, Meta(max_length=4096)] = b""
 
 
 class SmallFile(Struct, array_like=True, gc=False):

@@ -187,18 +187,22 @@ class _Receiver:
             self._writer.check_replaceable(path)
         elif found and is_file and found.st_size == entry.size:
             with contextlib.suppress(PermissionError):  # What cannot be read can still be replaced.
-                if self._options.checksum:
-                    with closing(os.open(entry.name, folders.READ, dir_fd=self._writer.folder(folder))) as fd:
-                        wants.digests[index] = blocks.file_digest(fd, entry.size, self._check_sender)
-                elif found.st_mtime_ns == entry.mtime_ns or found.st_mtime_ns == self._target.as_stored(entry.mtime_ns):
+                if not self._options.checksum and self._has_same_mtime(found, entry):
                     if found.st_mode & 0o7777 != entry.mode & FILE_MODE and not self._options.dry_run:
                         self._writer.restamp(folder, entry)
                     return
+                # A copy that tar or scp made has lost the fraction of its second, so only its content can tell.
+                if self._options.checksum or found.st_mtime_ns == entry.mtime_ns // 10**9 * 10**9:
+                    with closing(os.open(entry.name, folders.READ, dir_fd=self._writer.folder(folder))) as fd:
+                        wants.digests[index] = blocks.file_digest(fd, entry.size, self._check_sender)
         wants.indexes.append(index)
         if entry.size <= SMALL_BYTES or self._options.dry_run:
             return
         if is_file or folders.look(self._target.work, partial_name(path)) or self._holdings.may_help(entry):
             wants.ask.append(index)
+
+    def _has_same_mtime(self, found: os.stat_result, entry: Entry) -> bool:
+        return found.st_mtime_ns == entry.mtime_ns or found.st_mtime_ns == self._target.as_stored(entry.mtime_ns)
 
     def _take_link(self, folder: bytes, entry: Entry, found: os.stat_result | None) -> None:
         path = self._writer.at = join(folder, entry.name)

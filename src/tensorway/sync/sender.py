@@ -9,7 +9,7 @@ import msgspec
 
 from tensorway.sync import blocks, folders, messages
 from tensorway.sync.channel import Channel, Kind
-from tensorway.sync.errors import LostError
+from tensorway.sync.errors import LostError, SyncError, printable
 from tensorway.sync.messages import PIECE_BYTES, WINDOW, Begin, Done, Listing, Notes, SmallFile, Wants
 
 _SMALL_FILES_BYTES = 256 << 10
@@ -82,7 +82,7 @@ class _Sender(Generic[Batch]):
         listed: collections.deque[Batch] = collections.deque()
         for batch in self._supply.batches():
             if batch is not None:
-                self._channel.send(batch.listing)
+                self._list(batch.listing)
                 listed.append(batch)
             while listed and (batch is None or len(listed) == WINDOW or self._is_far_ahead(listed)):
                 self._serve(listed.popleft())
@@ -90,6 +90,14 @@ class _Sender(Generic[Batch]):
             self._serve(listed.popleft())
         self._channel.send(messages.Finish(self._supply.last_notes()))
         return self._await(Done)
+
+    def _list(self, listing: Listing) -> None:
+        try:
+            self._channel.send(listing)
+        except OverflowError:
+            odd = (entry.name for entry in listing.entries if not -(1 << 63) <= entry.mtime_ns < 1 << 64)
+            path = printable(folders.join(listing.folder, next(odd, b".")))
+            raise SyncError(f"The mtime of {path} is not within the years 1678 to 2553. Set it with touch.") from None
 
     @staticmethod
     def _is_far_ahead(listed: collections.deque[Batch]) -> bool:
