@@ -176,6 +176,7 @@ def test_mlperf_runs_without_blocks_say_what_was_assumed_or_that_they_failed(loa
         (console().replace("seconds: 9.0", "seconds: nan"), "line 8: Step 7 took nan"),
         (console().replace("seconds: 9.0", "seconds: -9"), "line 8: Step 7 took -9"),
         (console().replace("seconds: 9.0", "seconds: 9,5"), "line 8: seconds is '9,5'"),
+        pytest.param("noise\n" * 200_000 + console([1.0] * 8 + [-1]), "line 200009: Step 8 took -1", id="far down"),
         (metrics_file(range(9), 1.0) + "oops\n", "line 10: It is not a JSON object"),
         (metrics_file(range(9), float("nan")), "line 9: Step 8 took nan"),
         ('{"step": 1, "perf/step_time_seconds": null}\n', "no training steps"),

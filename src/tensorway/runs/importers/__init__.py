@@ -128,13 +128,11 @@ def _detect(source: Source) -> str | spreadsheet.Layout:
     layout = None if first.startswith("{") else spreadsheet.find_header(source)
     if layout and layout.is_certain:
         return layout
-    for _, line in source.lines():
-        if maxtext.CONSOLE_MARK in line:
-            return "console"
-        if mlperf.MARK in line:
-            return "mlperf"
-        if f'"{maxtext.STEP_TIME_KEY}"' in line:
-            return "metrics"
+    marks = {"console": maxtext.CONSOLE_MARK, "mlperf": mlperf.MARK, "metrics": f'"{maxtext.STEP_TIME_KEY}"'}
+    for _, block in source.blocks():
+        # MaxText can print MLPerf's lines too; its own steps say more.
+        if kind := next((kind for kind, mark in marks.items() if mark in block), None):
+            return kind
     if layout:
         return layout
     raise source.error(

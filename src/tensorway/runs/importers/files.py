@@ -43,5 +43,13 @@ class Source:
                 yield number, line
                 number += line[-1] == "\n"
 
+    def blocks(self) -> Iterator[tuple[int, str]]:
+        """About a MiB of whole lines at a time, with the number of the first: a pattern scans these much faster."""
+        number = 1
+        with self.open() as file:
+            while block := file.read(MIB) + file.readline(MIB):
+                yield number, block
+                number += block.count("\n")
+
     def error(self, line: int | None, problem: object) -> InvalidRowError:
         return InvalidRowError(f"{plain(self.name)}{f', line {line}' if line else ''}: {problem} Nothing was stored.")

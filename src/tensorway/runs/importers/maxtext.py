@@ -13,32 +13,35 @@ CONSOLE_MARK = "completed step:"
 STEP_TIME_KEY = "perf/step_time_seconds"
 
 
-def _field(name: str) -> re.Pattern[str]:
-    # Up to the next field, a quote or a colour code, so that "5,668" is refused and not read as 5.
-    return re.compile(rf"""[ ,]{name}:\s*((?:[^\s,"'\\\x1b]|,(?=\d))*)""")
-
-
-_STEP = re.compile(rf"{CONSOLE_MARK}\s*(\d{{1,18}})\b")
-_SECONDS, _LOSS = _field("seconds"), _field("loss")
-_RATES = (_field("TFLOP/s(?:/device)?"), _field("Tokens/s/device"), _field("total_weights"))
+# Up to the next field, a quote or a colour code, so that "5,668" is refused and not read as 5.
+_VALUE = r"""[ \t]*+([^\s,"'\\\x1b]*+(?:,\d++)?)"""
+_STEP = re.compile(rf"{CONSOLE_MARK}[ \t]*+(\d{{1,18}}+)\b.{{0,4096}}?[ ,]seconds:{_VALUE}.*+")
+_LOSS, *_RATES = (
+    re.compile(f"{name}:{_VALUE}") for name in ("[ ,]loss", "TFLOP/s(?:/device)?", "Tokens/s/device", "total_weights")
+)
 _RATE_KEYS = ("perf/per_device_tflops_per_sec", "perf/per_device_tokens_per_sec", "learning/total_weights")
 
 
 def read_console(sources: Sequence[Source]) -> Steps:
     steps, last = Steps(sources[0]), ""
     for source in sources:
-        for number, line in source.lines():
-            if CONSOLE_MARK not in line or not (step := _STEP.search(line)):
-                continue
-            found = _SECONDS.search(line, step.end())
-            seconds = _number(found)
-            if seconds is None:
-                if line.endswith("\n") and found:
-                    raise source.error(number, f"seconds is {found[1][:40]!r}, which is not a number.")
-                continue  # The job died in mid-line, or another process wrote into it.
-            if steps.wants(int(step[1]), seconds, source, number):
-                steps.keep(int(step[1]), Step(seconds, *(_number(each.search(line)) for each in _RATES)))
-            last = line
+        for first_line, block in source.blocks():
+            line, counted = first_line, 0
+            for found in _STEP.finditer(block):
+                try:
+                    seconds = float(found[2])
+                except ValueError:
+                    seconds = None
+                # Only a bad step needs its line's number.
+                if seconds is None or not 0 < seconds < math.inf:
+                    line, counted = line + block.count("\n", counted, found.start()), found.start()
+                if seconds is None:
+                    if found.end() == len(block):
+                        continue  # The job died in mid-line.
+                    raise source.error(line, f"seconds is {found[2][:40]!r}, which is not a number.")
+                last, step = found[0], int(found[1])
+                if steps.wants(step, seconds, source, line):
+                    steps.keep(step, Step(seconds, *[_number(each.search(last)) for each in _RATES]))
     steps.loss = _number(_LOSS.search(last))
     return steps
 
