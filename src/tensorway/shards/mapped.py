@@ -1,4 +1,4 @@
-"""Reads many small ranges of cached files in one system call, which on small samples doubles a loader's speed.
+"""Reads many small ranges of cached files in one system call, since a call for each would be most of a loader's time.
 
 The files are mapped, but only the kernel touches the mappings: it gathers the ranges into a memory file. So a file
 that is cut, or a mount that is lost, gives an error here, where a plain read of a mapping would die of SIGBUS.

@@ -15,11 +15,11 @@ from tensorway.shards.index import Layout, Numbers
 from tensorway.shards.local import LocalReader
 from tensorway.shards.remote import RemoteReader
 from tensorway.shards.table import Table
-from tensorway.units import KIB, MIB
+from tensorway.units import MIB
 
 # Small batches are read several at a time. Locally that spreads the cost of locating them, and stays within the CPU's
 # cache; remotely it gives requests to merge and to overlap.
-LOCAL_WINDOW_BYTES = 512 * KIB
+LOCAL_WINDOW_BYTES = MIB
 REMOTE_WINDOW_BYTES = 4 * MIB
 
 
