@@ -1,4 +1,4 @@
-"""Runs the sync benchmark with the rsync daemon as one more subject; with --memory, measures each end's memory."""
+"""Runs the sync benchmark with the rsync daemon as one more subject; or measures each end's memory."""
 
 import argparse
 import contextlib
@@ -8,12 +8,11 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from tensorway.bench import sync as bench
 from tensorway.cli.bench.sync import print_figures, print_traffic
-from tensorway.cli.common import print_table
 from tensorway.units import GIB, MIB
 
 FILES = 20_000
@@ -60,40 +59,32 @@ def speed(tensorway: bench.Tensorway, top: Path, rounds: int) -> None:
     print(f"With the small files it sends {bench.fan_out_copies(tensorway, small, target):.3f}.")
 
 
-def memory(tensorway: bench.Tensorway, top: Path) -> None:
-    def one_folder(folder: Path) -> None:
-        folder.mkdir()
+def memory(tensorway: bench.Tensorway, top: Path, *, million: bool) -> None:
+    source = top / "source"
+    if million:
+        source.mkdir()
         for number in range(1_000_000):
-            os.mknod(f"{folder}/sample-{number}")
-
-    rows, source, target = [["workload", "sender MiB", "receiver MiB"]], top / "source", top / "target"
-    workloads: dict[str, Callable[[], object]] = {
-        "1 GiB in 4 files": lambda: bench.make_large(source, GIB),
-        "20,000 files of 4 KiB": lambda: bench.make_small(source, FILES),
-        "one file of 10 GiB": lambda: bench.make_large(source, 10 * GIB, files=1),
-        "1,000,000 empty files in one folder": lambda: one_folder(source),
-    }
-    for title, make in workloads.items():
-        make()
-        rows.append([title, *(f"{peak / MIB:.0f}" for peak in tensorway.peak_bytes(source, target))])
-        shutil.rmtree(source)
-        shutil.rmtree(target)
-    print_table(rows)
+            os.mknod(f"{source}/sample-{number}")
+    else:
+        bench.make_large(source, 10 * GIB, files=1)
+    sender, receiver = tensorway.peak_bytes(source, top / "target")
+    print(f"The sender peaked at {sender / MIB:.0f} MiB, and the receiver at {receiver / MIB:.0f} MiB.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--memory", action="store_true", help="needs 20 GiB and two million inodes in --dir")
-    parser.add_argument("--dir", help="default: /dev/shm, or with --memory the folder for temporary files")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--memory", action="store_true", help="instead, sync one file of 10 GiB")
+    parser.add_argument("--million", action="store_true", help="instead, sync a million empty files in one folder")
+    parser.add_argument("--dir", default="/dev/shm", help="where the files go")
     arguments = parser.parse_args()
-    if not arguments.memory and not shutil.which("rsync"):
+    times = not (arguments.memory or arguments.million)
+    if times and not shutil.which("rsync"):
         raise SystemExit("This needs rsync. Install it, or run 'tensorway bench sync'.")
-    folder = arguments.dir or (None if arguments.memory else "/dev/shm")
-    with tempfile.TemporaryDirectory(prefix="tensorway-bench-", dir=folder) as scratch:
+    with tempfile.TemporaryDirectory(prefix="tensorway-bench-", dir=arguments.dir) as scratch:
         top = Path(scratch).resolve()
         with bench.private_node(top) as tensorway:
-            memory(tensorway, top) if arguments.memory else speed(tensorway, top, arguments.rounds)
+            speed(tensorway, top, arguments.rounds) if times else memory(tensorway, top, million=arguments.million)
 
 
 if __name__ == "__main__":
