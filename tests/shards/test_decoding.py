@@ -113,6 +113,8 @@ PLAIN = [
         ("gz nii.gz", gzip.compress(b"raw"), b"raw"),
         ("jpg png wav txt.bin", b"raw", b"raw"),
     ],
+    # gzip stamps the time, and parallel workers must agree on the names.
+    ids=lambda value: "bytes" if isinstance(value, bytes) else None,
 )
 def test_members_decode_by_their_last_extension(decoded, suffixes, data, expected):
     for suffix in suffixes.split():
