@@ -51,7 +51,7 @@ class Database:
         if self.file:
             self.name = str(self.file)
             # The rollback journal stays: WAL needs shared memory, which a home folder on NFS does not give.
-            options = {"timeout": LOCK_SECONDS, "isolation_level": None}
+            options: dict[str, object] = {"timeout": LOCK_SECONDS, "isolation_level": None}
         else:
             query = {key: parsed.query[key] for key in ("host", "port", "options") if key in parsed.query}
             self.name = str(
@@ -59,6 +59,8 @@ class Database:
             )
             defaults = {"connect_timeout": CONNECT_SECONDS, "tcp_user_timeout": 30_000, "keepalives_idle": 30}
             options = {key: value for key, value in defaults.items() if key not in parsed.query}
+            # A plan that was prepared while a table was small would scan it whole all through a large import.
+            options["prepare_threshold"] = None
         self._engine = sa.create_engine(parsed, poolclass=sa.NullPool, connect_args=options, hide_parameters=True)
         self._up_to_date = False
 
