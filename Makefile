@@ -5,16 +5,20 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CXX_FILES := $(shell find native tests -name '*.cpp' -o -name '*.h')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test test-services lint format bench bench-ucx test-arm clean
+.PHONY: run test test-services test-engines lint format bench bench-ucx test-arm clean
 
 run: $(VENV)/built ## Two processes share a model's KV. ARGS="--model NAME" picks another model.
 	@$(BIN)/python examples/prefix_reuse.py $(ARGS)
 
 test: $(VENV)/built
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
-test-services: $(VENV)/built ## The suites that start servers from the system. .ci/run lists them.
-	$(BIN)/python -m pytest -m services $(ARGS)
+test-services: $(VENV)/built build/ucx ## Needs root, and the servers that .ci/run installs. The tests start them.
+	tests/runs/install_emulator.sh
+	$(BIN)/python -m pytest -m services --numprocesses 2 --dist loadfile $(ARGS)
+
+test-engines: ## Real vLLM, SGLang, LMCache and AIBrix: 4 GB and a quarter of an hour. Needs iproute2.
+	PYTHON=$(PYTHON) engine_tests/run $(ARGS)
 
 lint: $(VENV)/built
 	$(BIN)/ruff check .
@@ -28,9 +32,13 @@ format: $(VENV)/installed
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-bench: $(VENV)/built ## Needs valkey-server or redis-server.
+bench: $(VENV)/built ## Needs valkey-server or redis-server, rsync, and 10 GB of temporary disk.
 	$(BIN)/python benchmarks/beside_valkey.py $(ARGS)
 	$(BIN)/python benchmarks/node_at_rest.py
+	$(BIN)/python benchmarks/sync_beside_rsync.py
+	$(BIN)/tensorway bench shards
+	$(BIN)/python benchmarks/shards_at_scale.py
+	$(BIN)/python benchmarks/ledger.py
 
 # ucx_perftest listens on every interface, so it gets a network of its own.
 bench-ucx: $(VENV)/built ## Needs iproute2.
@@ -46,6 +54,9 @@ test-arm: ## The copy kernels under emulation. Needs Debian's g++-aarch64-linux-
 
 clean:
 	rm -rf $(VENV) build
+
+build/ucx:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge ucx=1.22
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Tensorway needs Python 3.11 or later. Run: make PYTHON=python3.11")'

@@ -9,7 +9,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/cache.md", "docs/ucx.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/cache.md", "docs/ucx.md", "docs/sync.md", "docs/shards.md"])
 def test_a_pages_example_prints_what_its_comments_say(page):
     [source] = re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text())
     printed = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, check=True).stdout
