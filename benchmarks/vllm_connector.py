@@ -1,7 +1,7 @@
 """What TensorwayConnector gains on a hit and costs on a miss, in real vLLM on the CPU. Run: engine_tests/run bench
 
-Engines with and without the connector take turns, each in a process of its own, so every figure is a ratio within
-one run. Every round has new random prompts.
+Runs with and without the connector take turns, so every figure is a ratio within one run. Every round has new
+random prompts.
 """
 
 import argparse
@@ -50,32 +50,38 @@ def first_token(plain: Any, first: Any, second: Any, rounds: int) -> None:
     print(f"  times sooner       {spread([slow / fast for slow, fast in zip(without, hit, strict=True)], '.1f')}")
 
 
-def throughput(plain: Any, connected: Any, rounds: int) -> None:
+def throughput(engine: Any, rounds: int) -> None:
+    """One engine is both sides, since two like processes can differ by more than the connector costs."""
     rates: tuple[list[float], list[float]] = ([], [])
     for number in range(rounds):
         prompts = [tokens(PROMPT_TOKENS) for _ in range(BATCH)]
         results = {}
         for side in (0, 1) if number % 2 else (1, 0):
             # Until the last save has ended, not only the last token.
-            results[side], _, seconds = (plain, connected)[side].timed(prompts, tokens=REPLY_TOKENS)
+            timed = engine.timed if side else engine.timed_without_connector
+            results[side], _, seconds = timed(prompts, tokens=REPLY_TOKENS)
             rates[side].append(BATCH * (PROMPT_TOKENS + REPLY_TOKENS) / seconds)
         check(results[1], results[0], 0)
+    costs = [1 - ours / base for base, ours in zip(*rates, strict=True)]
     print(f"Tokens a second with nothing to hit, median (range) of {rounds}:")
     print(f"  without the connector  {spread(rates[0], '.0f')}")
     print(f"  with it                {spread(rates[1], '.0f')}")
-    print(f"  cost                   {spread([1 - ours / base for base, ours in zip(*rates, strict=True)], '.1%')}")
+    error = statistics.stdev(costs) / rounds**0.5
+    print(f"  cost                   {spread(costs, '.1%')}; mean {statistics.mean(costs):.1%}, error {error:.1%}")
+    spent, seconds = engine.seconds_in_connector([tokens(PROMPT_TOKENS) for _ in range(BATCH)], tokens=REPLY_TOKENS)
+    print(f"In one more round of {seconds:.2f} s, its calls and threads took {spent * 1000:.0f} ms of CPU time.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="?", choices=["first-token", "throughput"])
-    parser.add_argument("--rounds", type=int, help="default: 3 for first-token, 12 for throughput")
+    parser.add_argument("--rounds", type=int, help="default: 3 for first-token, 16 for throughput")
     parser.add_argument("--transport", default="shm", choices=["shm", "tcp"])
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
         node = stack.enter_context(tensorway.local_node(memory="1GiB"))
         transfer = connector(node.address, transport=options.transport)
-        configs = [None, transfer] if options.only == "throughput" else [None, transfer, transfer]
+        configs = [transfer] if options.only == "throughput" else [None, transfer, transfer]
         engines = [stack.enter_context(Engine(kv_transfer_config=config)) for config in configs]
         for engine in engines:
             engine.warnings()
@@ -84,7 +90,7 @@ def main() -> None:
         if options.only != "throughput":
             first_token(engines[0], engines[1], engines[2], options.rounds or 3)
         if options.only != "first-token":
-            throughput(engines[0], engines[1], options.rounds or 12)
+            throughput(engines[-1], max(2, options.rounds or 16))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,15 @@
 """A real vLLM in a process of its own, which takes calls on stdin and answers on stdout."""
 
+import inspect
 import json
 import logging
 import os
 import subprocess
 import sys
+import threading
 import time
 import traceback
+from unittest import mock
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENVIRONMENT = {
@@ -191,6 +194,41 @@ class Server(logging.Handler):
             type(worker).start_load_kv(worker, *arguments, **options)
 
         worker.start_load_kv = start_load_kv
+
+    def timed_without_connector(self, prompts, **options):
+        """vLLM asks at each step whether it has a connector, so an idle engine's can be taken away."""
+        from vllm.distributed.kv_transfer import kv_transfer_state
+
+        with (
+            mock.patch.object(self.scheduler, "connector", None),
+            mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", None),
+        ):
+            return self.timed(prompts, **options)
+
+    def seconds_in_connector(self, prompts, **options):
+        """Returns the CPU time of the connector's calls and threads, and the time that the prompts took."""
+        from tensorway.engines.vllm import TensorwayConnector
+
+        spent = []
+
+        def counted(method):
+            def call(*arguments, **keywords):
+                start = time.thread_time()
+                result = method(*arguments, **keywords)
+                spent.append(time.thread_time() - start)
+                return result
+
+            return call
+
+        def threads():
+            ours = [thread for thread in threading.enumerate() if thread.name.startswith("tensorway")]
+            return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in ours)
+
+        methods = {name: counted(each) for name, each in vars(TensorwayConnector).items() if inspect.isfunction(each)}
+        before = threads()
+        with mock.patch.multiple(TensorwayConnector, **methods):
+            *_, seconds = self.timed(prompts, **options)
+        return sum(spent) + threads() - before, seconds
 
     def reset(self, *, connector=False):
         return self.llm.reset_prefix_cache(reset_connector=connector)
