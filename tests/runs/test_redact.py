@@ -1,5 +1,7 @@
+import collections
 import json
 import os
+import shlex
 
 import pytest
 from hypothesis import given, settings
@@ -29,6 +31,13 @@ SECRETS = {
     "ARGS": f"train --password leak --steps 5 {HUB_TOKEN}",
     "HEADER": "Authorization: Bearer leakleakleak",
     "NESTED": '{"client_secret": "leak"}',
+    "PGPASS": "leak10",
+    "AZURE_STORAGE_SAS": "leak11",
+    "ONE_PASSWORD": '"a"leak',
+    "http_proxy": "me:leak@proxy.internal:3128",
+    "INDEX": "https://me@corp.internal:leak@index.internal/simple",
+    "OTEL_EXPORTER_OTLP_HEADERS": "Authorization=Token leak",
+    "SET_UP": "curl -u me:leak localhost && docker login -u me -p leak && wandb login leak",
     "LONG_SECRET": "leak-0123456789",
     "LAST_COMMAND": "login leak-0123456789",
 }
@@ -37,7 +46,9 @@ HARMLESS = {
     "PWD": "/work",
     "TOKENIZERS_PARALLELISM": "false",
     "MAX_TOKENS": "4096",
-    "XLA_FLAGS": "--xla_gpu_enable_triton_gemm=false --xla_dump_to=/tmp/x",
+    "XLA_FLAGS": "--xla_gpu_enable_triton_gemm=false --xla_dump_hlo_pass_re=spmd",
+    "NCCL_IB_PKEY": "0x7fff",
+    "IMAGE": "docker://ubuntu:22.04@sha256:0123",
     "HF_ENDPOINT": "https://mirror.internal:8443/models/a@main",
     "KEYBOARD": "us",
 }
@@ -51,6 +62,17 @@ SPELLINGS = {
     "lines": lambda env: "".join(f"{name}={value}\n" for name, value in env.items()),
     "windows lines": lambda env: "".join(f"{name}={value}\r\n" for name, value in env.items()),
     "exports": lambda env: "".join(f"declare -x {name}={json.dumps(value)}\n" for name, value in env.items()),
+    "quoted exports": lambda env: "".join(f"export {name}={shlex.quote(value)}\n" for name, value in env.items()),
+    "a rank's lines": lambda env: "".join(f"0: {name}={value}\n" for name, value in env.items()),
+    "indented": lambda env: "".join(f"  {name}: {value}\n" for name, value in env.items()),
+    "tabs": lambda env: "".join(f"{name}\t{value}\n" for name, value in env.items()),
+    "env -0": lambda env: "".join(f"{name}={value}\\u0000" for name, value in env.items()),
+    "env's output": lambda env: repr("".join(f"{name}={value}\n" for name, value in env.items()).encode()),
+    "os.environb": lambda env: repr({name.encode(): value.encode() for name, value in env.items()}),
+    "ordered": lambda env: repr(collections.OrderedDict(env)),
+    "tags": lambda env: json.dumps([{"Key": name, "Value": value} for name, value in env.items()]),
+    "yaml": lambda env: "".join(f"- name: {name}\n  value: {json.dumps(value)}\n" for name, value in env.items()),
+    "json twice": lambda env: json.dumps(json.dumps(env)),
     "cut json": lambda env: json.dumps(env)[:-1],
 }
 
@@ -84,6 +106,11 @@ def test_a_configuration_keeps_its_tokenizer():
     }
 
 
+def test_a_comment_keeps_its_words():
+    comment = "The first pass: slower, with a time per token: 3ms"
+    assert redact(f"{comment}, my token: leak-0123456789") == f"{comment}, my token: [redacted]"
+
+
 def test_no_secret_reaches_the_file(register, home, monkeypatch):
     ledger = register()
     for name, value in SECRETS.items():
@@ -102,7 +129,10 @@ def test_any_value_of_a_secret_goes(value, spell):
     )
 
 
-@pytest.mark.parametrize("piece", ["a", "://a:", "TOKEN=", 'key="\\', "[", "eyJ", "-", " ", "-----BEGIN PRIVATE KEY-"])
+@pytest.mark.parametrize(
+    "piece",
+    ["a.", "://a:", "TOKEN=", 'key="\\', "[", "eyJ-", "-", " ", "-----BEGIN PRIVATE KEY-", "a:", "login ", "a("],
+)
 def test_long_odd_text_is_read_in_one_pass(piece):
     # A pattern that starts again at each character would run into the suite's time limit.
     assert redact(piece * (150_000 // len(piece)), environment=True)[0] in (piece[0], "[")
