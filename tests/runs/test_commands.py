@@ -113,6 +113,14 @@ def test_check_is_not_fooled(register, cli, values, code, words):
     assert (result.code, words in result.out) == (code, True), result.out
 
 
+def test_a_limit_that_is_given_holds_in_a_noisy_series(register, cli):
+    register().write(nightly([0.40, 0.44, 0.36, 0.38]))
+    lenient, strict = cli("check"), cli("check", "--max-drop", "3%")
+    assert (lenient.code, strict.code, cli("check", "--max-drop", "6%").code) == (0, 3, 0)
+    assert "pass --max-drop 3%" in lenient.out
+    assert "beyond the allowed 3%, though within their noise" in strict.out
+
+
 def test_changes_gives_the_commits_and_the_levels(ledger, cli):
     chance = random.Random(0)
     ledger.write(nightly([chance.gauss(0.4 if day < 20 else 0.37, 0.002) for day in range(40)]))

@@ -16,6 +16,7 @@ from tensorway.runs.unknown import did_you_mean
 SEARCH_RUNS = 200
 BASELINE_RUNS = 20
 NOISE_SIGMAS = 3
+DEFAULT_DROP = 0.03
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,11 +38,11 @@ def check(
     earlier: list[Run],
     metric: str,
     *,
-    max_drop: float = 0.03,
+    max_drop: float | None = None,
     min_history: int = 3,
     better: metrics.Direction | None = None,
 ) -> Verdict:
-    """A regression is worse than the baseline by more than `max_drop`, and by more than the baseline's own noise."""
+    """A regression is worse than the baseline by more than `max_drop`: by default 3%, or its noise if that is more."""
     measured = metrics.metrics_of(run)
     if metric not in measured:
         raise UsageError(
@@ -75,7 +76,8 @@ def check(
     change = metrics.relative_change(baseline, value)
     drop = round(-change if better == "higher" else change, 12)
     noise = NOISE_SIGMAS * _deviation(recent) / (abs(baseline) or abs(value) or 1)
-    regressed = drop > max(max_drop, noise)
+    allowed = DEFAULT_DROP if max_drop is None else max_drop
+    regressed = drop > allowed and (max_drop is not None or drop > noise)
 
     how = f"{abs(drop):.1%} {'worse' if drop > 0 else 'better'} than" if abs(drop) >= 0.0005 else "level with"
     since = " since the level last changed" if start > len(history) - BASELINE_RUNS and changes else ""
@@ -83,12 +85,15 @@ def check(
         f"{'Regression' if regressed else 'OK'}: {name} of {run_id} is {metrics.show(metric, value)}, {how} "
         f"{metrics.show(metric, baseline)}, the median of {count(len(recent), 'earlier run')}{since}"
     )
-    if regressed:
-        explanation += f"; that is beyond both the allowed {100 * max_drop:g}% and their noise of {noise:.1%}."
-    elif drop > max_drop:
-        explanation += f"; that is over the allowed {100 * max_drop:g}%, but within their noise of {noise:.1%}."
+    limit = f"{100 * allowed:g}%"
+    if drop <= allowed:
+        explanation += f"; {limit} worse is allowed."
+    elif drop > noise:
+        explanation += f"; that is beyond both the allowed {limit} and their noise of {noise:.1%}."
+    elif regressed:
+        explanation += f"; that is beyond the allowed {limit}, though within their noise of {noise:.1%}."
     else:
-        explanation += f"; {100 * max_drop:g}% worse is allowed."
+        explanation += f"; that is within their noise of {noise:.1%}. To fail it all the same, pass --max-drop {limit}."
     return Verdict(
         verdict="regression" if regressed else "ok",
         run_id=run.run_id,

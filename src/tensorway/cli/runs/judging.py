@@ -36,7 +36,9 @@ def check(
         str | None, typer.Argument(metavar="[RUN]", help="Default: the newest that is not excluded.")
     ] = None,
     metric: MetricOption = None,
-    max_drop: Annotated[str, typer.Option(metavar="SHARE", help="How much worse the run may be.")] = "3%",
+    max_drop: Annotated[
+        str | None, option("SHARE", "How much worse the run may be. Default: 3%, or the series' noise if that is more.")
+    ] = None,
     min_history: Annotated[int, typer.Option(min=1, max=200, metavar="RUNS", help="Earlier runs needed.")] = 3,
     better: Annotated[Better | None, typer.Option(help="For a metric whose name does not tell.")] = None,
     as_json: JsonOption = False,
@@ -46,7 +48,7 @@ def check(
     from tensorway.runs.ledger import store_of
     from tensorway.runs.text import plain
 
-    allowed = metrics.parse_share(max_drop, name="--max-drop")
+    allowed = None if max_drop is None else metrics.parse_share(max_drop, name="--max-drop")
     store = store_of(ledger)
     if run is not None and where:
         raise UsageError("The filters choose the newest run to check. Pass them or a run's id, not both.")
