@@ -146,7 +146,9 @@ class _Sender:
             for key, reason in refused.items():
                 connection.execute(outbox.update().where(outbox.c.seq == self.entries[key]).values(refusal=reason))
                 self.report.problems.append(f"{self.name} refused {key!r}: {reason.rstrip('.')}.")
-            connection.execute(outbox.delete().where(outbox.c.seq.in_([self.entries[key] for key in accepted])))
+            # SQLite may have given an entry's number to another row since, which has not been sent.
+            done = outbox.c.seq.in_([self.entries[key] for key in accepted]) & outbox.c.row_id.in_(accepted)
+            connection.execute(outbox.delete().where(self.mine, done))
 
 
 def pull(store: Store, config: BigQuery, patience_seconds: float) -> tuple[int, list[str]]:
