@@ -33,6 +33,13 @@ VARIANTS = {
     "per cent": CLEAN.replace("0.41", "41%").replace("0.4,", "40.0 %,"),
     "units in the header": CLEAN.replace("mfu", "MFU (%)").replace("0.41", "41").replace("0.4,", "40,"),
     "milliseconds": CLEAN.replace("step_time", "step_time_ms").replace("5.668", "5668").replace("12.5", "12500"),
+    "a row of units": CLEAN.replace(HEADER, HEADER + ",,,,,[ms],%,tokens/s,\n")
+    .replace("5.668,0.41", "5668,41")
+    .replace("12.5,0.4", "12500,40"),
+    "pandas": "".join(f"{row - 1 if row else ''},{line}\n" for row, line in enumerate(CLEAN.splitlines())),
+    "markdown": "```\n|"
+    + CLEAN.replace("comment\n", "comment\n---,:--\n").replace(",", " | ").replace("\n", "|\n|")[:-1]
+    + "```",
     "padding": CLEAN.replace(",", " , ").replace("\n", ",,\n"),
     "header again": CLEAN.replace("café\n", "café\n" + HEADER),
     "a total": CLEAN + "Average,,,516,,9.08,0.405,,\n",
@@ -95,6 +102,8 @@ def test_a_bad_row_is_named_and_nothing_is_stored(load):
     for old, new, message in [
         ("0.4,", "41,", "line 3: metrics_mfu is 41.0"),
         ("0.4,", "NaN,", "line 3: 'mfu' is 'NaN'"),
+        ("comment\n", "comment\n,,,,,days,,,\n", "line 2: 'step_time' is 'days', which is neither"),
+        ("2025-03-14", "12345", "not a whole date"),
         ("12.5", "12%", "cannot be in %"),
         (",8,", ",-8,", "line 3: hardware_num_chips"),
         (",8,", ",,", "line 3: It does not give the chips. Pass --chips"),

@@ -16,7 +16,7 @@ from tensorway.runs.context import current_user
 from tensorway.runs.errors import InvalidRowError
 from tensorway.runs.names import KEYWORD_OF
 from tensorway.runs.redact import redact
-from tensorway.runs.schema import RUNS, Row, Run, table_of
+from tensorway.runs.schema import RUNS, Row, Run, Table, table_of
 from tensorway.units import MIB, format_size
 
 MAX_ID_CHARACTERS = 256
@@ -30,9 +30,12 @@ _NEEDED_IN_A_RUN = ("run_id", "model_id", "hardware_id", "software_id", "hardwar
 _UNKNOWN = {"metrics_tokens_per_second": (1, -1), "metrics_e2e_time": (0,), "metrics_step_time": (0,)}
 _TRUTHS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "wahr", "vrai", "ok", "done", "completed"], True),
+    **dict.fromkeys(["complete", "finished", "successful"], True),
     **dict.fromkeys(["success", "succeeded", "pass", "passed"], True),
     **dict.fromkeys(["false", "f", "no", "n", "0", "falsch", "faux", "error", "crashed"], False),
-    **dict.fromkeys(["failure", "failed", "fail", "aborted"], False),
+    **dict.fromkeys(
+        ["failure", "failed", "fail", "aborted", "killed", "cancelled", "canceled", "timeout", "oom"], False
+    ),
 }
 
 
@@ -43,21 +46,29 @@ class _BadValueError(Exception):
 def clean(row: R) -> R:
     """Returns a copy with plain types, no secrets and the time of writing. One error names every bad field."""
     table = table_of(type(row))
-    values, problems = table.values(row), []
-    for name, value in [each for each in values.items() if each[1] is not None]:
+    cleaned: R = clean_row(table, table.values(row))
+    return cleaned
+
+
+def clean_row(table: Table, given: Mapping[str, Any]) -> Any:
+    """As `clean`, from some of a row's fields. An import has a few of them, and need not pay for the rest."""
+    values, problems = dict(given), []
+    for name, value in given.items():
+        if value is None:
+            continue
         convert = _convert_short_text if type(value) is str and len(value) < 40 else _convert
         try:
             values[name] = convert(name, table.columns[name], value)
         except _BadValueError as problem:
             problems.append(f"{_label(name)} is {reprlib.repr(value)}, {problem}")
     for name in _NEEDED_IN_A_RUN if table is RUNS else (table.key,):
-        if values[name] is None or (isinstance(values[name], str) and not values[name]):
+        if values.get(name) is None or (isinstance(values[name], str) and not values[name]):
             problems.append(f"{_label(name)} is missing.")
     if problems:
         raise InvalidRowError(" ".join(problems))
-    values["update_timestamp"] = values["update_timestamp"] or datetime.now(UTC)
-    values["update_person_ldap"] = values["update_person_ldap"] or current_user()
-    cleaned: R = table.make(values)
+    values["update_timestamp"] = values.get("update_timestamp") or datetime.now(UTC)
+    values["update_person_ldap"] = values.get("update_person_ldap") or current_user()
+    cleaned = table.make(values)
     if isinstance(cleaned, Run):
         cleaned.named_metrics = _numbers_in(cleaned.metrics_other) | (cleaned.named_metrics or {}) or None
     return cleaned
@@ -119,6 +130,8 @@ def _identifier(value: object) -> str:
 
 
 def _number(value: Any) -> float:
+    if type(value) is float and math.isfinite(value):
+        return value
     try:
         if isinstance(value, bool) or not isinstance(value, numbers.Real | decimal.Decimal | str):
             raise ValueError
@@ -201,8 +214,10 @@ def _named_metrics(value: object) -> dict[str, float]:
 
 def _numbers_in(text: str | None) -> dict[str, float]:
     """The metrics in `metrics_other`, which is free text but mostly a JSON object."""
+    if not text:
+        return {}
     try:
-        parsed = json.loads(text) if text else {}
+        parsed = json.loads(text)
     except (ValueError, RecursionError):
         return {}
     return {

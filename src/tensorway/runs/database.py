@@ -95,6 +95,8 @@ class Database:
         with self._engine.begin() as connection:
             if self.file:
                 connection.exec_driver_sql("PRAGMA synchronous = EXTRA")
+                # Up to 64 MiB. Once a large import outgrows the cache, it goes to disk and locks readers out.
+                connection.exec_driver_sql("PRAGMA cache_size = -65536")
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             else:
                 # The second setting keeps a stalled client from holding up the whole team.

@@ -156,7 +156,7 @@ class Table:
         self.key = f"{noun}_id"
         fields = dataclasses.fields(row_type)
         self.columns = {field.name: _plain_type(field.type) for field in fields}
-        self._read_all = operator.attrgetter(*self.columns)
+        self.cells = operator.attrgetter(*self.columns)
         self._required = dict.fromkeys(field.name for field in fields if field.default is dataclasses.MISSING)
 
     def make(self, values: typing.Mapping[str, Any]) -> Any:
@@ -164,7 +164,7 @@ class Table:
         return self.row_type(**{**self._required, **values})
 
     def values(self, row: Row) -> dict[str, Any]:
-        return dict(zip(self.columns, self._read_all(row), strict=True))
+        return dict(zip(self.columns, self.cells(row), strict=True))
 
     def id_of(self, row: Row) -> str:
         return typing.cast(str, getattr(row, self.key))

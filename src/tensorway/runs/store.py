@@ -1,6 +1,7 @@
 """The ledger's queries, for one place. Rows arrive here already cleaned."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -102,7 +103,7 @@ class Store:
         """The runs that `run` is compared with, oldest first."""
         with self.database.reading() as connection:
             position = connection.execute(self._query(RUNS, ("ran_at", "seq"), {"run_id": run.run_id})).one()
-        where = {"series": _series_key(run), "result_success": True, "excluded": None}
+        where = {"series": _series_key(series_of(run)), "result_success": True, "excluded": None}
         return self.newest(where, limit, sa.tuple_(runs.c.ran_at, runs.c.seq) < tuple(position))[::-1]
 
     def find(self, run_id: str) -> Run:
@@ -164,17 +165,19 @@ class Store:
                     )
                 known[key] = changed[key] = row
         if new:
-            values = [self._values(table, row) for row in new.values()]
-            columns = zip(values[0], zip(*(each.values() for each in values), strict=True), strict=True)
-            used = [name for name, cells in columns if cells.count(None) < len(cells)]
-            connection.execute(sql.insert(), [{name: each[name] for name in used} for each in values])
+            connection.execute(sql.insert(), self._values(table, list(new.values())))
         for key, row in changed.items():
             connection.execute(sql.update().where(self._here(sql), sql.c[table.key] == key).values(table.values(row)))
         return list(new | changed)
 
-    def _values(self, table: Table, row: Row) -> dict[str, Any]:
-        values = table.values(row) | self.place._asdict()
-        return values | {"series": _series_key(row), "ran_at": time_of(row)} if isinstance(row, Run) else values
+    def _values(self, table: Table, rows: Sequence[Any]) -> list[dict[str, Any]]:
+        """Leaves out the columns that no row fills, which are most: SQLAlchemy spends time on each cell."""
+        columns = zip(table.columns, zip(*map(table.cells, rows), strict=True), strict=True)
+        used: dict[str, Sequence[Any]] = {name: cells for name, cells in columns if cells.count(None) < len(rows)}
+        used |= {name: [part] * len(rows) for name, part in self.place._asdict().items()}
+        if table is RUNS:
+            used |= {"series": [_series_key(series_of(run)) for run in rows], "ran_at": list(map(time_of, rows))}
+        return [dict(zip(used, cells, strict=True)) for cells in zip(*used.values(), strict=True)]
 
     def _queue(self, connection: sa.Connection, table: Table, ids: list[str]) -> None:
         same = (outbox.c.table_name == table.name) & outbox.c.row_id.in_(ids)
@@ -213,5 +216,6 @@ def _essence(value: str | float | datetime | None) -> object:
     return value.strip() or None if isinstance(value, str) else value
 
 
-def _series_key(run: Run) -> str:
-    return hashlib.blake2b(json.dumps(series_of(run)).encode(), digest_size=8).hexdigest()
+@functools.lru_cache(maxsize=1024)
+def _series_key(series: tuple[object, ...]) -> str:
+    return hashlib.blake2b(json.dumps(series).encode(), digest_size=8).hexdigest()

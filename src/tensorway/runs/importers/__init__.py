@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorway.runs.clean import MAX_TEXT_CHARACTERS, clean
+from tensorway.runs.clean import MAX_TEXT_CHARACTERS, clean_row
 from tensorway.runs.context import current_user
 from tensorway.runs.derive import Deriver
 from tensorway.runs.errors import InvalidRowError
@@ -114,7 +114,7 @@ class Import:
         if unknown := [name for name in values if name not in table.columns]:
             raise source.error(line, f"{table.name} has no column {unknown[0]!r}.")
         try:
-            return clean(table.make({"update_person_ldap": self._user, **values}))
+            return clean_row(table, {"update_person_ldap": self._user, **values})
         except InvalidRowError as error:
             raise source.error(line, error) from None
 

@@ -18,6 +18,8 @@ UNITS = {"%": "0.01", "percent": "0.01", "s": "1", "sec": "1", "seconds": "1", "
 _NUMBER = re.compile(
     rf"([-+]?)([\d.,][\d.,' \u2019\xa0\u202f\u2009]{{0,60}}?)(e[-+]?\d{{1,3}})?\s*({'|'.join(UNITS)})?", re.IGNORECASE
 )
+# Most cells are of this kind, and need no second reading once the point is known to be the decimal mark.
+_PLAIN = re.compile(r"[0-9]{1,30}\.[0-9]{1,30}")
 _OTHER_MARK = {".": ",", ",": "."}
 # For each decimal mark: digits grouped in threes or in India's way, or not at all; then a fraction.
 _DIGITS = {
@@ -43,13 +45,15 @@ def _readings(cell: str) -> tuple[dict[str, Decimal], str | None]:
 
 
 def is_number(cell: str) -> bool:
-    return cell.isdecimal() or bool(_readings(cell)[0])
+    return bool(cell.isdecimal() or _PLAIN.fullmatch(cell) or _readings(cell)[0])
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
     """The marks that some cell shows beyond doubt, as 0,41 and 1.234,5 do, and 5,668 does not."""
     marks: set[str] = set()
     for cell in cells:
+        if "." in marks and _PLAIN.fullmatch(cell):
+            continue
         if ("." in cell or "," in cell) and len(readings := _readings(cell)[0]) == 1:
             marks.update(readings)
     return marks
@@ -57,7 +61,7 @@ def decimal_marks(cells: Iterable[str]) -> set[str]:
 
 def read_number(cell: str, mark: str | None, *, whole: bool = False) -> tuple[Decimal, str | None]:
     """Returns the number and its unit. `mark` is the decimal mark, as far as it is known."""
-    if cell.isdecimal():
+    if cell.isdecimal() or (mark == "." and _PLAIN.fullmatch(cell)):
         return Decimal(cell), None
     readings, unit = _readings(cell)
     values = set(readings.values())
@@ -92,9 +96,9 @@ def read_time(cell: str, day_first: bool | None) -> datetime:
 
 
 def _parse_time(cell: str, day_first: bool | None) -> datetime:
-    if match := re.fullmatch(r"(\d{5}|\d{9,10}|\d{12,13})(?:[.,]\d*)?", cell):
+    if match := re.fullmatch(r"([3-6]\d{4}|\d{9,10}|\d{12,13})(?:[.,]\d*)?", cell):
         number, digits = float(cell.replace(",", ".")), len(match[1])
-        if digits == 5:  # A spreadsheet's count of days.
+        if digits == 5:  # A spreadsheet's count of days, from 1982 to 2091.
             return datetime(1899, 12, 30) + timedelta(seconds=round(number * 86400))
         if digits != 12 or not cell.startswith("20"):
             return datetime.fromtimestamp(number / (1000 if digits > 10 else 1), UTC)

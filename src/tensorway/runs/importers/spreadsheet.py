@@ -28,6 +28,7 @@ _UNITS_OF = {
 # No decoding gives this character. Read after the last line, it lands in a cell only if a quote is still open.
 _END = "\ud800"
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|average|avg|mean|median):?", re.IGNORECASE)
+_RULE = re.compile(r"```\w*|[-:= ]{3,}")  # Markdown's fence, or the line under a header.
 _CLOCK = re.compile(r"\d{1,2}:\d\d.*|")
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 
@@ -70,7 +71,12 @@ def read_csv(
     (header_line, header), *rows = _read_rows(source, layout)
     names = [name.lower() for name in header]
     rows = [(line, row) for line, row in rows if [cell.lower() for cell in row] != names]
-    while rows and _SUMMARY.fullmatch(next(filter(None, rows[-1][1]))):
+    if not header[0] and rows and all(row[0].isdecimal() for _, row in rows):  # pandas and R number their rows.
+        for _, row in rows:
+            row[0] = ""
+    if len(rows) > 1 and _holds_units(header, rows[0][1]):
+        header = _with_units(source, header, *rows.pop(0))
+    while rows and _SUMMARY.fullmatch(next(filter(None, rows[-1][1]), "")):
         notes.append(f"Line {rows.pop()[0]} sums up the others, and is left out.")
     if not rows:
         raise source.error(header_line, "There are no runs under the header.")
@@ -127,7 +133,8 @@ def _read_rows(source: Source, layout: Layout) -> list[tuple[int, list[str]]]:
                 if _STRAY_BYTE.search(text):
                     raise source.error(line, "It is not UTF-8. Name its encoding, as in --encoding cp1252.")
                 row = [cell.strip().lstrip("\ufeff") for cell in row]
-                if text.strip(f"{_END}\0\x1a") and any(row) and not (row[0].startswith("#") and not any(row[1:])):
+                is_remark = any(row) and (_RULE.fullmatch(text) or (row[0].startswith("#") and not any(row[1:])))
+                if text.strip(f"{_END}\0\x1a") and any(row) and not is_remark:
                     rows.append((line, row))
                 line = layout.title_lines + reader.line_num + 1
         except csv.Error as error:
@@ -143,6 +150,25 @@ def _field_of(header: str) -> tuple[str | None, str | None]:
     if match and match[2].lower() in _UNITS_OF.get(field := column_called(match[1]) or "", ()):
         return field, match[2].lower()
     return column_called(header), None
+
+
+def _holds_units(header: list[str], row: list[str]) -> bool:
+    """A row under the header that has no figure, but has words where a metric's figures belong."""
+    metrics = (cell for name, cell in zip(header, row, strict=False) if _field_of(name)[0] in COLUMNS.values())
+    return not re.search(r"\d", "".join(row)) and any(cell.lower() not in _ABSENT for cell in metrics)
+
+
+def _with_units(source: Source, header: list[str], line: int, units: list[str]) -> list[str]:
+    header = header.copy()
+    for index, (name, cell) in enumerate(zip(header, units, strict=False)):
+        field, unit = _field_of(name)[0], cell.strip("()[] ").lower()
+        if field not in COLUMNS.values() or unit in _ABSENT or column_called(unit) == field:
+            continue
+        if unit not in _UNITS_OF.get(field, ()):
+            raise source.error(line, f"{name!r} is {cell[:60]!r}, which is neither a number nor a unit of that column.")
+        if not _field_of(name)[1]:
+            header[index] = f"{name} ({unit})"
+    return header
 
 
 def _columns(source: Source, line: int, header: list[str], rows: list[list[str]]) -> list[_Column]:
