@@ -19,7 +19,9 @@ from sync.trees import WORK, litter, make, names, noise, patch, set_mtime, snaps
 
 import tensorway
 from support import KIB, MIB, eventually, pause
-from tensorway.sync import SyncError, blocks, kernel, reading, sender, sync_dir
+from tensorway.sync import SyncError, blocks, coordinator, kernel, mounts, places, reading, sender, sync_dir
+from tensorway.sync.locations import parse_location
+from tensorway.sync.messages import Options
 
 
 def cut_after(size):
@@ -336,9 +338,11 @@ def test_whole_seconds_at_the_target_do_not_make_files_look_new(source, target, 
 
 
 @pytest.mark.services
-def test_a_mount_inside_the_target_is_written_to_but_never_emptied(source, target):
+@pytest.mark.parametrize("bind", [False, True])
+def test_a_mount_inside_the_target_is_written_to_but_never_emptied(source, target, tmp_path, bind):
     make(source, {"disk/a": "a", "disk/large": noise(1, MIB), "stays": "s"})
-    with mounted(target / "disk", "-t", "tmpfs", "tmpfs"):
+    how = ["--bind", make(tmp_path / "volume", {})] if bind else ["-t", "tmpfs", "tmpfs"]
+    with mounted(target / "disk", *how):
         sync_dir(source, target)
         assert snapshot(target) == snapshot(source)
         shutil.rmtree(source / "disk")
@@ -346,6 +350,35 @@ def test_a_mount_inside_the_target_is_written_to_but_never_emptied(source, targe
             with pytest.raises(SyncError, match="mount"):
                 sync_dir(source, target, delete=True, atomic=atomic)
         assert names(target) == ["disk", "disk/a", "disk/large", "stays"]
+        with pytest.raises(SyncError, match="to a mount point"):
+            sync_dir(source, target / "disk", atomic=True)
+        for path in (target / "disk", target):
+            with pytest.raises(SyncError, match="mount"):
+                coordinator.remove(parse_location(path), Options())
+        assert names(target / "disk") == ["a", "large"]
+
+
+@pytest.mark.services
+def test_an_overlap_is_seen_through_a_bind_mount(tmp_path):
+    run = make(tmp_path / "the run", {"deep/ckpt/weights": "the only copy"})
+    with mounted(tmp_path / "a volume", "--bind", run / "deep/ckpt") as volume:
+        for origin, goal in ((volume, run), (run, volume), (run, volume / "new")):
+            with pytest.raises(tensorway.UsageError, match="overlap"):
+                sync_dir(origin, goal, delete=True)
+        assert sync_dir(volume, run / "deep/copy")["files_sent"] == 1
+    assert (run / "deep/ckpt/weights").read_text() == "the only copy"
+
+
+@pytest.mark.parametrize(("server", "is_shared"), [(b"filer:/export", True), (b"127.0.0.1:/", False)])
+def test_two_hosts_see_an_overlap_on_nfs_while_a_job_writes_there(source, monkeypatch, server, is_shared):
+    def seen_from(boot_id, path):
+        monkeypatch.setattr(places, "_boot_id", lambda: boot_id)
+        return places.locate(os.fsencode(path), {(b"", b"/"): mounts.Mount(b"1", b"0:50", b"/", b"nfs4", server)})
+
+    outer = seen_from(b"one", make(source, {"ckpt": None}))
+    before = source.stat().st_ctime_ns
+    eventually(lambda: source.touch() or source.stat().st_ctime_ns != before)
+    assert places.overlap(outer, seen_from(b"other", source / "ckpt")) == is_shared
 
 
 def test_memory_does_not_grow_with_the_files_in_a_folder(shm_dir):

@@ -7,6 +7,7 @@ import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from tensorway.sync import mounts
 from tensorway.sync.messages import PIECE_BYTES, WORK_NAME
 
 STEP = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -157,6 +158,12 @@ def copy_file(from_folder: int, name: bytes, to_folder: int, to_name: bytes) -> 
         stamp(copy, status.st_mode & 0o1777, status.st_mtime_ns)
 
 
+def _stay_on(mount: object, fd: int) -> None:
+    # What is mounted in a tree is not part of it, and may be everyone's.
+    if mounts.identity(fd) != mount:
+        raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+
+
 def remove(
     top: int,
     path: bytes,
@@ -168,7 +175,7 @@ def remove(
     """Removes a file, a link or a tree, but for what `spare` names. Returns whether all of it went."""
     above, _, name = path.rpartition(b"/")
     with closing(open_below(top, above, STEP)) as parent:
-        status, device = look(parent, name), os.fstat(parent).st_dev
+        status = look(parent, name)
         if status is None:
             return True
         if spare(path, stat.S_ISDIR(status.st_mode)):
@@ -178,13 +185,12 @@ def remove(
                 os.unlink(name, dir_fd=parent)
             note(path)
             return True
+        mount = mounts.identity(parent)
 
     folders, kept = [path], set()
     for folder in folders:
         with closing(open_below(top, folder) if dry_run else open_writable(top, folder)) as fd:
-            if os.fstat(fd).st_dev != device:
-                # What is mounted here is not part of the tree, and may be everyone's.
-                raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+            _stay_on(mount, fd)
             for name, is_folder in scan(fd):
                 if spare(child := join(folder, name), is_folder):
                     kept.add(folder)
@@ -207,9 +213,10 @@ def remove(
 
 def link_tree(old: int, new: int) -> None:
     """Fills the empty folder `new` with the folders of `old`, and hard links to everything else."""
-    folders = [b""]
+    folders, mount = [b""], mounts.identity(new)
     for folder in folders:
         with closing(open_below(old, folder)) as source, closing(open_below(new, folder)) as copy:
+            _stay_on(mount, source)
             for name, is_folder in scan(source):
                 if not folder and name == WORK_NAME:
                     continue

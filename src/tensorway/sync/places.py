@@ -5,11 +5,14 @@ import os
 from collections.abc import Sequence
 
 from tensorway import host
+from tensorway.sync import mounts
 from tensorway.sync.errors import SyncError, printable
 from tensorway.sync.messages import Place
 
 # The real paths of the folders that may be touched. None: whatever the user may.
 Allowed = Sequence[bytes] | None
+
+_SHARED_KINDS = (b"nfs", b"nfs4", b"lustre", b"ceph")
 
 
 def is_within(path: bytes, folder: bytes) -> bool:
@@ -42,22 +45,48 @@ def outside(path: bytes, allowed: Allowed) -> SyncError:
     )
 
 
-def locate(real: bytes) -> Place:
+def locate(real: bytes, table: mounts.Table | None = None) -> Place:
+    table = mounts.table() if table is None else table
     steps = [step for step in real.split(b"/") if step]
-    lineage = []
+    lineage: list[list[bytes]] = []
+    mount, inside, existing = None, b"", 0
     for count in range(len(steps) + 1):
+        path = b"/" + b"/".join(steps[:count])
         try:
-            status = os.lstat(b"/" + b"/".join(steps[:count]))
+            status = os.lstat(path)
         except OSError:
             break
-        marks = [b"%s %d %d" % (_boot_id(), status.st_dev, status.st_ino)]
-        if os.major(status.st_dev) == 0 and status.st_ctime_ns % 10**9 and status.st_ino > 256:
-            # A network file system has another device number on each host, but the same inodes and times.
-            marks.append(b"%d %d" % (status.st_ino, status.st_ctime_ns))
-        lineage.append(marks)
+        existing, inside = count, inside + b"/" + path.rpartition(b"/")[2]
+        outer = mount
+        while over := table.get((mount.id if mount else b"", path)):
+            mount = over
+        if mount and mount is not outer:
+            inside = mount.root.rstrip(b"/")
+            # A bind mount hides the folders above it, which may show somewhere else.
+            hidden = inside.split(b"/")
+            lineage += [[_path_mark(mount, b"/".join(hidden[:depth]))] for depth in range(1, len(hidden))]
+        lineage.append(_marks(status, mount, inside))
     view = os.lstat(b"/")
     machine = b"%s %s %d %d" % (_boot_id(), os.fsencode(os.uname().nodename), view.st_dev, view.st_ino)
-    return Place(machine, real, lineage, steps[max(len(lineage) - 1, 0) :])
+    return Place(machine, real, lineage, steps[existing:])
+
+
+def _marks(status: os.stat_result, mount: mounts.Mount | None, inside: bytes) -> list[bytes]:
+    """Two folders that share any of these are one."""
+    marks = [b"%s %d %d" % (_boot_id(), status.st_dev, status.st_ino)]
+    if os.major(status.st_dev) == 0 and status.st_ctime_ns % 10**9 and status.st_ino > 256:
+        # A network file system has another device number on each host, but the same inodes and times.
+        marks.append(b"%d %d" % (status.st_ino, status.st_ctime_ns))
+    if mount:
+        marks.append(_path_mark(mount, inside))
+        # Those times move while a job writes, and hosts cache them. A server on loopback is a tunnel to anywhere.
+        if mount.kind in _SHARED_KINDS and not mount.origin.startswith((b"127.", b"localhost", b"[::1]")):
+            marks.append(b"%s %d" % (mount.origin, status.st_ino))
+    return marks
+
+
+def _path_mark(mount: mounts.Mount, inside: bytes) -> bytes:
+    return b"%s %s %s" % (_boot_id(), mount.device, inside)
 
 
 def holds(outer: Place, inner: Place) -> bool:

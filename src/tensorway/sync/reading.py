@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tensorway.sync import blocks, folders
+from tensorway.sync import blocks, folders, mounts
 from tensorway.sync.messages import Begin
 
 # File times move in ticks of up to 10 ms, so a write within the tick of the last one would not show.
@@ -84,18 +84,11 @@ def _has_writer(fd: int) -> bool:
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     except BlockingIOError:
         # NFS gives the same answer when it holds no delegation, which says nothing about writers.
-        status = os.fstat(fd)
-        return os.major(status.st_dev) != 0 or not _is_remote(status)
+        device = os.fstat(fd).st_dev
+        return os.major(device) != 0 or not mounts.kind(device).startswith((b"nfs", b"cifs", b"smb"))
     except OSError:
         pass
     return False
-
-
-def _is_remote(status: os.stat_result) -> bool:
-    device = b"%d:%d" % (os.major(status.st_dev), os.minor(status.st_dev))
-    with Path("/proc/self/mountinfo").open("rb") as mounts:
-        kinds = (line.partition(b" - ")[2] for line in mounts if line.split()[2] == device)
-        return next(kinds, b"").startswith((b"nfs", b"cifs", b"smb"))
 
 
 def _is_only_appended_to(status: os.stat_result) -> bool:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
-from tensorway.sync import excludes, folders, places, reading
+from tensorway.sync import excludes, folders, mounts, places, reading
 from tensorway.sync.errors import SyncError, explain, printable
 from tensorway.sync.folders import join
 from tensorway.sync.messages import (
@@ -68,7 +68,8 @@ class Source:
             self._check()
         except OSError as error:
             raise explain(error, "read", path) from None
-        self.place = places.locate(self._real)
+        self._mounts = mounts.table()
+        self.place = places.locate(self._real, self._mounts)
 
     def __enter__(self) -> Self:
         return self
@@ -261,7 +262,7 @@ class Source:
         is_circle = any(places.is_within(above, real) for above in entered)
         if is_circle or not (is_folder or stat.S_ISREG(status.st_mode)):
             return self._skip(path)
-        place = places.locate(real)
+        place = places.locate(real, self._mounts)
         if any(places.overlap(place, target) for target in self.targets):
             raise SyncError(
                 f"The link {printable(self._full(path))} leads to {printable(real)}, which overlaps a target. "

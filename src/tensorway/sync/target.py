@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import xxhash
 
-from tensorway.sync import folders, places
+from tensorway.sync import folders, mounts, places
 from tensorway.sync.errors import SyncError, printable
 from tensorway.sync.folders import closing
 from tensorway.sync.messages import WORK_NAME, Options
@@ -37,12 +37,14 @@ class Target:
         self._held = contextlib.ExitStack()
         if os.path.lexists(self.real) and not stat.S_ISDIR(os.lstat(self.real).st_mode):
             raise SyncError(f"{printable(path)} is a file. A target is a folder, which receives the source's contents.")
-        if options.atomic and (os.path.ismount(self.real) or not places.is_allowed(self._above, allowed)):
+        table = mounts.table()
+        is_mount = os.path.ismount(self.real) or any(point == self.real for _, point in table)
+        if options.atomic and (is_mount or not places.is_allowed(self._above, allowed)):
             raise SyncError(
                 f"--atomic replaces {printable(path)} itself, which cannot be done to a mount point or to an "
                 "--allow-path folder. Sync to a folder inside it."
             )
-        self.place = places.locate(self.real)
+        self.place = places.locate(self.real, table)
 
     def enter(self, mode: int, wait: Wait) -> None:
         """Takes the target's turn, calling `wait` until it comes. A new target gets `mode`."""
