@@ -117,8 +117,15 @@ def test_a_limit_that_is_given_holds_in_a_noisy_series(register, cli):
     register().write(nightly([0.40, 0.44, 0.36, 0.38]))
     lenient, strict = cli("check"), cli("check", "--max-drop", "3%")
     assert (lenient.code, strict.code, cli("check", "--max-drop", "6%").code) == (0, 3, 0)
-    assert "pass --max-drop 3%" in lenient.out
+    assert "would fail check --max-drop 3%" in lenient.out
     assert "beyond the allowed 3%, though within their noise" in strict.out
+
+
+def test_a_metric_is_found_by_the_name_that_stored_it(register, cli):
+    ledger = register()
+    assert "For 41%, write 0.41" in cli("record", *IDS, "--chips", 8, "--metric", "MFU=41").err
+    ledger.write([run(named_metrics={"MFU": value}) for value in (41, 41, 41, 30)])
+    assert cli("check", "--metric", "MFU").code == 3
 
 
 def test_changes_gives_the_commits_and_the_levels(ledger, cli):

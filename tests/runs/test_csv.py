@@ -40,6 +40,7 @@ VARIANTS = {
     "markdown": "```\n|"
     + CLEAN.replace("comment\n", "comment\n---,:--\n").replace(",", " | ").replace("\n", "|\n|")[:-1]
     + "```",
+    "durations": CLEAN.replace("5.668", "0:00:05.668").replace("12.5", "12500000 us"),
     "padding": CLEAN.replace(",", " , ").replace("\n", ",,\n"),
     "header again": CLEAN.replace("café\n", "café\n" + HEADER),
     "a total": CLEAN + "Average,,,516,,9.08,0.405,,\n",
@@ -96,6 +97,12 @@ def test_doubt_is_named_and_an_option_settles_it(load, content, message, flags):
 def test_a_number_that_reads_two_ways_is_not_guessed(load):
     assert "could be 5.668 or 5668" in load("chips;step_time\n8;5,668\n", *IDS).err
     assert load("chips;step_time\n8;5,668\n", *IDS, "--decimal", ",").runs[0].metrics_step_time == 5.668
+
+
+def test_one_column_will_do_and_a_crashed_run_is_failed(load):
+    load("Step time\n5,5\n6\n", *IDS, "--chips", 8)
+    runs = load("State,Created,step_time\ncrashed,2025-03-04,9\n", *IDS, "--chips", 8).runs
+    assert [(each.metrics_step_time, each.result_success) for each in runs] == [(9, False), (5.5, True), (6, True)]
 
 
 def test_a_bad_row_is_named_and_nothing_is_stored(load):

@@ -1,6 +1,7 @@
 """A run's metrics by name, whether they have a column or not: their values, their direction and how they are shown."""
 
 import re
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 from tensorway.errors import UsageError
@@ -33,10 +34,13 @@ def metrics_of(run: Run) -> dict[str, float]:
     return own | (run.named_metrics or {})
 
 
-def named(names: list[str] | None) -> list[str]:
-    """Metrics as a user typed them. A column goes by any of its names, such as MFU, step-time or metrics_mfu."""
+def named(names: Iterable[str] | None, known: Collection[str] = ()) -> list[str]:
+    """Metrics as a user typed them. A column goes by any of its names, such as MFU, step-time or metrics_mfu.
+
+    A name that is `known` as it stands means that metric, and not the column that it resembles.
+    """
     by_column = {column: name for name, column in COLUMNS.items()}
-    return [by_column.get(column_called(name) or "", name) for name in names or ()]
+    return [name if name in known else by_column.get(column_called(name) or "", name) for name in names or ()]
 
 
 def main_metrics(run: Run) -> list[str]:

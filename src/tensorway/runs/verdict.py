@@ -93,7 +93,7 @@ def check(
     elif regressed:
         explanation += f"; that is beyond the allowed {limit}, though within their noise of {noise:.1%}."
     else:
-        explanation += f"; that is within their noise of {noise:.1%}. To fail it all the same, pass --max-drop {limit}."
+        explanation += f"; that is within their noise of {noise:.1%}. It would fail check --max-drop {limit}."
     return Verdict(
         verdict="regression" if regressed else "ok",
         run_id=run.run_id,

@@ -63,7 +63,7 @@ def check(
     direction: Any = better and better.value
     verdicts = [
         verdict.check(subject, earlier, name, max_drop=allowed, min_history=min_history, better=direction)
-        for name in metrics.named(metric) or metrics.main_metrics(subject) or ["mfu"]
+        for name in metrics.named(metric, metrics.metrics_of(subject)) or metrics.main_metrics(subject) or ["mfu"]
     ]
     overall = next(word for word in EXIT_CODES if any(each.verdict == word for each in verdicts))
     if as_json:
@@ -97,12 +97,13 @@ def changes(
     smallest = metrics.parse_share(min_change, name="--min-change")
     groups = series.group(store_of(ledger).select(RUNS, where, BRIEF))
     known = {name for runs in groups for run in runs for name in metrics.metrics_of(run)}
-    for name in set(metrics.named(metric)) - known if groups else ():
+    wanted = metrics.named(metric, known)
+    for name in set(wanted) - known if groups else ():
         raise UsageError(f"No run has the metric {name!r}.{did_you_mean(name, known)}")
     tracks = [
         track
         for runs in groups
-        for track in series.tracks(runs, min_change=smallest, only=metrics.named(metric) or series.main_metrics(runs))
+        for track in series.tracks(runs, min_change=smallest, only=wanted or series.main_metrics(runs))
     ]
     found = [(track, track.runs[change.index], change) for track in tracks for change in track.changes]
     if as_json:

@@ -67,12 +67,13 @@ def given(
     run_id: Annotated[str | None, option("ID", "Your own id. The same run with the same id is stored once.")] = None,
     field: Annotated[list[str] | None, option("COLUMN=VALUE", "Any other column. Repeatable.", "--set")] = None,
 ) -> dict[str, Any]:
-    from tensorway.runs.metrics import COLUMNS
+    from tensorway.runs import metrics
     from tensorway.runs.names import column_called
     from tensorway.runs.schema import RUNS
     from tensorway.runs.unknown import did_you_mean
 
-    named = pairs(metric, "--metric")
+    typed = pairs(metric, "--metric")
+    named = dict(zip(metrics.named(typed), typed.values(), strict=True))
     values = {
         "model_id": model,
         "hardware_id": hardware,
@@ -88,7 +89,7 @@ def given(
         "logs_comments": comment,
         "result_success": False if failed else None,
         "run_id": run_id,
-        **{column: named.pop(name, None) for name, column in COLUMNS.items()},
+        **{column: named.pop(name, None) for name, column in metrics.COLUMNS.items()},
         "named_metrics": named or None,
     }
     for name, value in pairs(field, "--set").items():

@@ -14,7 +14,10 @@ class CellError(Exception):
     """The rest of a sentence that starts with the column and the cell."""
 
 
-UNITS = {"%": "0.01", "percent": "0.01", "s": "1", "sec": "1", "seconds": "1", "ms": "0.001", "min": "60", "h": "3600"}
+SHARE_UNITS = {"%": "0.01", "percent": "0.01"}
+TIME_UNITS = {"s": "1", "sec": "1", "seconds": "1", "ms": "0.001", "us": "0.000001", "min": "60", "h": "3600"}
+UNITS = SHARE_UNITS | TIME_UNITS
+_DURATION = re.compile(r"(\d{1,9}):([0-5]\d):([0-5]\d(?:[.,]\d{1,9})?)")
 _NUMBER = re.compile(
     rf"([-+]?)([\d.,][\d.,' \u2019\xa0\u202f\u2009]{{0,60}}?)(e[-+]?\d{{1,3}})?\s*({'|'.join(UNITS)})?", re.IGNORECASE
 )
@@ -63,6 +66,9 @@ def read_number(cell: str, mark: str | None, *, whole: bool = False) -> tuple[De
     """Returns the number and its unit. `mark` is the decimal mark, as far as it is known."""
     if cell.isdecimal() or (mark == "." and _PLAIN.fullmatch(cell)):
         return Decimal(cell), None
+    if duration := _DURATION.fullmatch(cell):
+        hours, minutes, seconds = (Decimal(part.replace(",", ".")) for part in duration.groups())
+        return 3600 * hours + 60 * minutes + seconds, "s"
     readings, unit = _readings(cell)
     values = set(readings.values())
     if not values:

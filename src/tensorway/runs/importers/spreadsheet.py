@@ -22,8 +22,9 @@ MAX_TITLE_LINES = 50
 _ABSENT = frozenset(["", "-", "--", "\u2013", "\u2014", "n/a", "#n/a", "na", "null", "none"])
 _UNIT_IN_HEADER = re.compile(rf"(.*?)(?:[\s_]+|\s*[(\[]|(?=%))({'|'.join(cells.UNITS)})[)\]]?", re.IGNORECASE)
 _UNITS_OF = {
-    "metrics_mfu": ("%", "percent"),
-    **dict.fromkeys(["metrics_step_time", "metrics_e2e_time"], ("s", "sec", "seconds", "ms", "min", "h")),
+    "metrics_mfu": cells.SHARE_UNITS,
+    "metrics_step_time": cells.TIME_UNITS,
+    "metrics_e2e_time": cells.TIME_UNITS,
 }
 # No decoding gives this character. Read after the last line, it lands in a cell only if a quote is still open.
 _END = "\ud800"
@@ -61,6 +62,9 @@ def find_header(source: Source) -> Layout | None:
             known = {_field_of(name.strip())[0] for name in names} - {None}
             if len(known) > most and len(names) > 1:
                 best, most = Layout(delimiter, number - 1, not known.isdisjoint(COLUMNS.values())), len(known)
+        # One column, which its file's other lines or a wider header may yet show to be a title or a log's line.
+        if best is None and _field_of(line.strip().strip('"'))[0] in COLUMNS.values():
+            best = Layout("\t", number - 1, is_certain=False)
     return best
 
 
