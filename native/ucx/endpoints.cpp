@@ -37,8 +37,9 @@ void Endpoints::start(Transfer transfer) {
   Flight& flight = endpoint->flights.emplace_back(std::move(transfer), endpoint.get(), std::move(key), ++transfers_);
   wake(*endpoint, UCS_OK);
   auto region = load<Region::Label>(flight.transfer.target->key.data());
+  bool by_messages = (endpoint->on_tcp && !endpoint->on_rdma) || (endpoint->on_shm && !flight.transfer.is_read);
   // Only UCX can copy into a GPU.
-  endpoint->on_tcp && !endpoint->on_rdma && !region.cuda ? issue_messages(flight, region.id) : issue_one_sided(flight);
+  by_messages && !region.cuda ? issue_messages(flight, region.id) : issue_one_sided(flight);
 }
 
 ucs_status_t Endpoints::find(const Target& target, std::shared_ptr<Endpoint>& found, Key& key) {
@@ -100,13 +101,13 @@ void Endpoints::tend() {
   busy_.remove_if([&](const auto& endpoint) { return !(endpoint->listed_busy = tend(*endpoint, now)); });
   // The other endpoints must then connect again, so this waits until there are as many stale sockets as those.
   bool overdue = now > replaced_at_ + kReplaceNs || stale_sockets_ > open_.size() + kSpareSockets;
-  if (stale_sockets_ > open_.size() && overdue) replace_worker();
+  if (may_be_jammed_ || (stale_sockets_ > open_.size() && overdue)) replace_worker();
   std::erase_if(workers_, [](const auto& worker) { return worker.use_count() == 1; });
 }
 
 void Endpoints::replace_worker() {
   for (auto& [name, endpoint] : open_) wake(*endpoint, UCS_OK), endpoint->retiring = true;
-  open_.clear(), current_.reset(), stale_sockets_ = 0, replaced_at_ = steady_ns();
+  open_.clear(), current_.reset(), stale_sockets_ = 0, may_be_jammed_ = false, replaced_at_ = steady_ns();
 }
 
 bool Endpoints::tend(Endpoint& endpoint, u64 now) {
@@ -116,6 +117,7 @@ bool Endpoints::tend(Endpoint& endpoint, u64 now) {
     if (flight.requests || (flight.unanswered && endpoint.fault == UCS_OK)) break;
     // Not the requests' own statuses: as an endpoint closes, UCX completes its waiting flush with success.
     ucs_status_t status = flight.refused ? UCS_ERR_INVALID_ADDR : endpoint.fault;
+    may_be_jammed_ |= endpoint.fault != UCS_OK && endpoint.on_shm && endpoint.worker == current_;
     auto done = std::move(flight.transfer.done);
     awaiting_answers_.erase(flight.ticket);
     endpoint.flights.pop_front();

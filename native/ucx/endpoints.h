@@ -2,6 +2,8 @@
 //
 // Closing an endpoint does not free all of it. Over shared memory the peer keeps its half, so it is sent a goodbye.
 // Over TCP the socket stays open as long as its UCP worker, so that worker is replaced from time to time.
+// It is also replaced when a transfer over shared memory fails: all peers there answer into one queue, and one that
+// dies as it writes blocks that queue for good.
 #pragma once
 
 #include <functional>
@@ -74,8 +76,9 @@ class Endpoints {
     Endpoint* endpoint;
     Key key;
     u64 ticket;
-    u64 requests = 0;    // that hold its memory
-    u64 unanswered = 0;  // messages, or its flush
+    u64 requests = 0;      // that hold its memory
+    u64 unanswered = 0;    // messages, or its flush
+    u64 flushed_with = 0;  // the last ticket that its flush waits for
     std::vector<Part> parts;
     bool refused = false;
   };
@@ -120,6 +123,7 @@ class Endpoints {
   std::vector<std::shared_ptr<ucp_worker>> workers_;
   std::shared_ptr<ucp_worker> current_;  // for new endpoints; made on demand
   u64 stale_sockets_ = 0;                // on the current worker
+  bool may_be_jammed_ = false;           // likewise
   std::map<std::pair<std::string, std::string>, std::shared_ptr<Endpoint>> open_;
   std::list<std::shared_ptr<Endpoint>> busy_;  // with transfers, or failed, or being closed
   std::map<u64, Flight*> awaiting_answers_;    // by ticket

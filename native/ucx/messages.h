@@ -2,7 +2,8 @@
 //
 // TCP has no one-sided transfers, and UCX's emulation of them aborts the target if the other end dies at the wrong
 // moment (seen in 1.19; 1.22 has the same code). So on that lane a transfer is a series of kWrite or kRead messages,
-// each of which gets a kAnswer. The target can then check the range too.
+// each of which gets a kAnswer. The target can then check the range too, so writes over shared memory go this way as
+// well: there UCX's emulation would write to a region that has been closed and freed.
 #pragma once
 
 #include "ucx/context.h"

@@ -84,6 +84,7 @@ void Endpoints::flush(Endpoint& endpoint) {
   // UCX 1.19 crashes if an endpoint closes under a flush that was issued while it connected. No put completes before.
   endpoint.connected |= endpoint.flights.front().requests == 0;
   if (!endpoint.connected) return;
+  for (u64 ticket : endpoint.unflushed) awaiting_answers_.at(ticket)->flushed_with = endpoint.unflushed.back();
 
   // By ticket, since UCX may never complete the flush of an endpoint that has closed.
   struct Group {
@@ -131,8 +132,9 @@ void Endpoints::count(Flight& flight, void* request) {
 
 void Endpoints::note_progress(Flight& flight, ucs_status_t status) {
   Endpoint& endpoint = *flight.endpoint;
-  // Later writes go on completing into a socket's buffer while the peer is stopped.
-  if (&flight == &endpoint.flights.front()) endpoint.progress_at = steady_ns();
+  // Only what the oldest waits for counts: later writes go on completing into a buffer while the peer is stopped.
+  const Flight& oldest = endpoint.flights.front();
+  if (flight.ticket <= std::max(oldest.ticket, oldest.flushed_with)) endpoint.progress_at = steady_ns();
   endpoint.owner->wake(endpoint, status);
 }
 

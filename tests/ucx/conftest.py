@@ -2,16 +2,31 @@ import contextlib
 
 import pytest
 
-from tensorway.ucx import WorkerPool
+from tensorway.ucx import WorkerPool, handles
 from ucx_peers import Target
 
 
-@pytest.fixture(params=["tcp", "shm"])
+@pytest.fixture(params=["tcp", "shm", "one-sided"])
 def lane(request, monkeypatch):
-    monkeypatch.setenv("UCX_TLS", request.param)
-    if request.param == "shm":
-        monkeypatch.delenv("UCX_NET_DEVICES")
-    return request.param
+    if request.param == "tcp":
+        return "tcp"
+    monkeypatch.setenv("UCX_TLS", "shm")
+    monkeypatch.delenv("UCX_NET_DEVICES")
+    if request.param == "one-sided":
+        request.getfixturevalue("one_sided")
+    return "shm"
+
+
+@pytest.fixture
+def one_sided(monkeypatch):
+    """Has this process write to host memory with UCX's put and flush, which is otherwise left to RDMA and GPUs."""
+    open_pair = handles.open_pair
+
+    def labelled_as_cuda(worker, rkey):
+        address, key = open_pair(worker, rkey)
+        return address, key._replace(packed=key.packed[:8] + b"\1" + key.packed[9:])
+
+    monkeypatch.setattr(handles, "open_pair", labelled_as_cuda)
 
 
 @pytest.fixture

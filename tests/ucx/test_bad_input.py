@@ -93,7 +93,7 @@ def test_a_closed_pool_says_so(own):
 def test_a_peer_with_no_lane_in_common_fails_the_future(own, make_pool, monkeypatch):
     monkeypatch.setenv("UCX_TLS", "shm")
     monkeypatch.delenv("UCX_NET_DEVICES")
-    with pytest.raises(tensorway.UnavailableError, match=r"unreachable.*posix/memory"):
+    with pytest.raises(tensorway.UnavailableError, match=r"unreachable.*sysv/memory"):
         make_pool().write(*own[2], b"x").result()
 
 

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import logging
+import signal
 import time
 
 import psutil
@@ -21,14 +22,21 @@ def transport():
     return "ucx"
 
 
-@pytest.fixture
-def node(lane, start_node):
+@pytest.fixture(params=["tcp", "shm"])
+def node(request, start_node, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", request.param)
+    if request.param == "shm":
+        monkeypatch.delenv("UCX_NET_DEVICES")
     return start_node("--ucx", memory="32MiB")
 
 
-def reserved(node):
+def stats(node):
     with tensorway.connect(node.address, transport="tcp", timeout=20) as cache:
-        return cache.stats()["reserved_bytes"]
+        return cache.stats()
+
+
+def reserved(node):
+    return stats(node)["reserved_bytes"]
 
 
 def test_values_do_not_cross_the_control_connection(node, connect):
@@ -146,6 +154,27 @@ def test_a_node_outlives_clients_killed_in_mid_transfer_and_keeps_nothing_of_the
     # A worker that was replaced may not have been made again yet, or the other way round.
     assert eventually(lambda: psutil.Process(node.process.pid).num_fds() <= before + 2)
     node.stop()
+
+
+@pytest.mark.parametrize("node", ["shm"], indirect=True)
+def test_others_go_on_after_a_client_dies_halfway_through_an_answer(node, connect):
+    source = """
+        import mmap, resource
+        from tensorway.ucx.memory import Pinned
+        from tensorway.ucx.workers import Workers
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        # The node is pointed at memory that cannot be read, so this process dies as it copies from there.
+        os.ftruncate(file := os.memfd_create("gone"), 4096)
+        pinned, rkey = Pinned([mmap.mmap(file, 0)], writable=False), Workers.rkey
+        os.ftruncate(file, 0)
+        Workers.rkey = lambda self, _: rkey(self, self.add_region(*pinned.spans[0], writable=False))
+        tensorway.connect(sys.argv[1], transport="ucx", timeout=60)
+    """
+    with Program(source, node.address) as client:
+        assert client.process.wait(60) == -signal.SIGBUS
+    assert eventually(lambda: stats(node)["clients"] == 1)
+    # Enough connections to meet each of the node's workers.
+    assert all(connect(node).put(["page"], [PAGE]).ok for _ in range(4))
 
 
 def test_a_node_without_ucx_or_without_a_common_lane_is_named(start_node, monkeypatch):

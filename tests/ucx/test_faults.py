@@ -1,7 +1,9 @@
 """Dead and stopped peers, removal and close with writes in flight, and forks."""
 
 import concurrent.futures
+import sys
 import threading
+import time
 
 import pytest
 
@@ -60,6 +62,20 @@ def test_a_trickle_of_writes_does_not_put_off_a_stopped_peers_deadline(lane, mak
     first = target.write(pool, b"x")
     assert eventually(lambda: target.write(pool, b"x") and first.done())
     assert errors([first]) == {"no progress for 1 s"}
+
+
+@pytest.mark.parametrize("lane", ["one-sided"], indirect=True)
+def test_a_queue_that_takes_longer_than_the_timeout_is_not_taken_for_a_stopped_peer(make_pool, target):
+    pool = make_pool(1, timeout=2)
+    futures = [target.write(pool, LARGE) for _ in range(4096)]
+    # Slowly, so that the queue outlasts the timeout on any host.
+    for _ in range(10):
+        target.pause()
+        time.sleep(0.25)
+        target.resume()
+        time.sleep(0.05)
+    pool.remove_peer("target")
+    assert errors(futures) <= {"", "the peer was removed"}
 
 
 def test_a_full_queue_refuses_only_that_peers_writes(lane, make_pool, target, start_target):
@@ -149,6 +165,27 @@ def test_a_futures_callback_may_write_remove_and_close(pool, target):
     assert isinstance(ended.result(60).exception(60), tensorway.UnavailableError | None)
 
 
+def test_a_callback_that_exits_does_not_strand_later_writes(make_pool, start_target):
+    pool, target = make_pool(), start_target()
+    target.pause()
+    (first := target.write(pool, b"x")).add_done_callback(sys.exit)
+    target.resume()
+    first.result()
+    assert target.write(pool, b"x").result(60) is None
+
+
+def test_close_returns_only_once_the_last_future_is_done(make_pool, start_target):
+    class Slow(bytearray):
+        def __del__(self):
+            time.sleep(0.2)
+
+    pool, target = make_pool(), start_target()
+    target.pause()
+    future = target.write(pool, Slow(8))
+    pool.close()
+    assert future.done()
+
+
 def test_no_write_lands_after_the_target_has_closed_its_pool(lane, make_pool, target):
     pool = make_pool(1, timeout=1)
     eventually(lambda: target.write(pool, b"x").result() is None)
@@ -160,6 +197,7 @@ def test_no_write_lands_after_the_target_has_closed_its_pool(lane, make_pool, ta
 
 
 @pytest.mark.parametrize("stopped", [True, False])
+@pytest.mark.parametrize("lane", ["tcp", "shm"], indirect=True)
 def test_a_target_outlives_writers_that_are_killed_in_mid_stream(pool, target, stopped):
     source = """
         from tensorway.ucx import WorkerPool
@@ -182,8 +220,9 @@ def test_a_target_outlives_writers_that_are_killed_in_mid_stream(pool, target, s
     assert target.holds(b"alive", 20 * MIB)
 
 
-def test_over_tcp_a_write_to_a_closed_region_is_refused_and_others_go_on(make_pool, start_target):
-    pool, target = make_pool(1), start_target()
+@pytest.mark.parametrize("lane", ["tcp", "shm"], indirect=True)
+def test_a_write_to_a_closed_region_is_refused_and_others_go_on(make_pool, target):
+    pool = make_pool(1)
     other = target.ask("region.close() or (other := pool.register(bytearray(8))).rkey, other.address")
     refused, accepted = target.write(pool, b"late"), pool.write("target", target.worker, *other, b"x")
     assert errors([refused]) == {"the peer has closed that region"}
@@ -191,6 +230,26 @@ def test_over_tcp_a_write_to_a_closed_region_is_refused_and_others_go_on(make_po
     assert target.holds(bytes(4))
 
 
+@pytest.mark.parametrize("transports", [None, "shm", "posix"])
+def test_a_closed_pools_address_does_not_lead_to_what_took_its_descriptors(start_target, monkeypatch, transports):
+    source = """
+        from tensorway.ucx import WorkerPool
+        pool, place = WorkerPool(2, timeout=1), eval(sys.argv[1])
+        pool.write("target", *place, b"x").exception()
+        input("connected\\n")
+        print(type(pool.write("target", *place, b"late").exception()).__name__)
+    """
+    monkeypatch.setenv("UCX_TLS", transports) if transports else monkeypatch.delenv("UCX_TLS")
+    monkeypatch.delenv("UCX_NET_DEVICES")
+    target = start_target()
+    with Program(source, repr((target.worker, target.rkey, target.address))) as writer:
+        assert writer.read() == "connected"
+        target.ask("pool.close() or len(files := [__import__('tempfile').TemporaryFile() for _ in range(100)])")
+        writer.tell()
+        assert writer.read() == "UnavailableError"
+
+
+@pytest.mark.parametrize("lane", ["tcp", "shm"], indirect=True)
 def test_a_forked_child_is_refused_and_its_exit_does_not_harm_the_parent(target):
     source = """
         import warnings
@@ -227,6 +286,7 @@ def test_a_forked_child_is_refused_and_its_exit_does_not_harm_the_parent(target)
     assert target.holds(b"parent")
 
 
+@pytest.mark.parametrize("lane", ["tcp", "shm"], indirect=True)
 def test_a_process_exits_cleanly_with_its_pool_open_and_writes_stuck(target):
     source = """
         from tensorway.ucx import WorkerPool

@@ -70,6 +70,7 @@ def test_a_peer_keeps_its_receive_worker_and_writes_do_not_skew_the_rotation(lan
     assert [pool.receive_address(peer) for peer in "abc"] == [given[0], given[0], given[2]]
 
 
+@pytest.mark.parametrize("lane", ["tcp", "shm"], indirect=True)
 def test_many_processes_and_threads_write_to_one_target_at_once(pool, target):
     source = """
         from support import value
@@ -139,6 +140,7 @@ def test_a_dropped_pool_finishes_its_writes_and_then_closes(target):
     assert eventually(lambda: pool() is None and psutil.Process().num_threads() <= threads)
 
 
+@pytest.mark.parametrize("lane", ["tcp", "shm"], indirect=True)
 def test_a_thousand_cycles_of_connect_and_remove_leave_nothing_behind(lane, start_target):
     source = """
         from tensorway.ucx import WorkerPool

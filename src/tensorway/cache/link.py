@@ -195,7 +195,7 @@ class Link:
                 return
             self._attachment = new = self._attach(look_up=probing)
             if self._closed:
-                new.unmap()
+                self.close()
             elif old.transport != new.transport == "tcp":
                 log.warning(
                     "The Tensorway node at %s is back, but only over TCP. See 'tensorway doctor'.", self.address

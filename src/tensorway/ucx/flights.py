@@ -4,6 +4,7 @@ Progress threads never take the GIL, so a peer is served however busy this inter
 """
 
 import itertools
+import logging
 import threading
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from tensorway.errors import UnavailableError
 from tensorway.ucx.errors import QueueFullError
 from tensorway.ucx.memory import Pinned
 from tensorway.ucx.workers import Workers
+
+log = logging.getLogger(__name__)
 
 
 class Flight(NamedTuple):
@@ -59,6 +62,11 @@ class Flights:
             tickets = self._flights if peer is None else self._by_peer.get(peer, ())
             return [self._flights[ticket].future for ticket in tickets]
 
+    def await_end(self, seconds: float) -> None:
+        """Once the workers are closed, waits until every future is done."""
+        if threading.current_thread() is not self._thread:
+            self._thread.join(seconds)
+
     def _forget(self, ticket: int) -> Flight:
         flight = self._flights.pop(ticket)
         self._by_peer[flight.peer].remove(ticket)
@@ -69,7 +77,11 @@ class Flights:
     def _complete(self) -> None:
         while completions := self._workers.native.take_completions():
             for ticket, status in completions:
-                self._finish(ticket, status)
+                try:
+                    self._finish(ticket, status)
+                except BaseException:
+                    # A future catches only Exception from its callbacks. The other writes still need this thread.
+                    log.exception("A callback of a write's future failed.")
         # Left only by a worker that is stuck. It may still read their sources, so they are kept.
         for flight in list(self._flights.values()):
             flight.future.set_exception(UnavailableError(f"The pool was closed during a write to {flight.peer!r}."))

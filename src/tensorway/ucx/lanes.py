@@ -10,7 +10,6 @@ _SHARED_MEMORY = ("mm", "sm", "shm")
 # By the names that select a transport, since UCX warns of settings for one that is not in use.
 _TUNING = {
     # Or UCX drops shared memory from endpoints that report a peer's failure.
-    ("posix", *_SHARED_MEMORY): {"POSIX_ERROR_HANDLING": "y"},
     ("sysv", *_SHARED_MEMORY): {"SYSV_ERROR_HANDLING": "y"},
     # A blocking connect to a host that does not answer would hold up a worker, and its other peers, for minutes.
     ("tcp",): {"TCP_CONN_NB": "y", "TCP_TX_SEG_SIZE": "256K", "TCP_RX_SEG_SIZE": "256K"},
@@ -20,7 +19,7 @@ _TUNING = {
 def settings_for(configuration: str) -> dict[str, str]:
     """What to change in UCX's configuration, which is given as lines of NAME=VALUE."""
     chosen = re.search(r"^UCX_TLS=(.*)$", configuration, re.MULTILINE)
-    transports = without_unnamed_tcp(chosen[1] if chosen else "all")
+    transports = without_posix(without_unnamed_tcp(chosen[1] if chosen else "all"))
     named = set(re.findall(r"\w+", transports))
     # In UCX's rendezvous protocols the peer moves the bytes, and could do so after we have reused the memory.
     settings = {"TLS": transports, "PROTOS": "^get/rndv,put/rndv"}
@@ -37,6 +36,14 @@ def without_unnamed_tcp(transports: str) -> str:
     if transports.startswith("^") and "tcp" not in transports[1:].split(","):
         return f"{transports},tcp"
     return transports
+
+
+def without_posix(transports: str) -> str:
+    """That lane finds a worker by its process and descriptor. Once it has closed, those may well name another file."""
+    if transports.startswith("^"):
+        return f"{transports},posix"
+    names = ("sysv" if name in ("posix", *_SHARED_MEMORY) else name for name in transports.split(","))
+    return ",".join(dict.fromkeys(names))
 
 
 def parse(description: str) -> list[str]:

@@ -151,7 +151,7 @@ class WorkerPool:
         concurrent.futures.wait(self._flights.futures(), _DRAIN_SECONDS)
         _shut_down(self._workers, self._regions)
         self._finalizer.detach()
-        concurrent.futures.wait(self._flights.futures(), _CANCEL_SECONDS)
+        self._flights.await_end(_CANCEL_SECONDS)
 
     def __enter__(self) -> Self:
         return self
