@@ -36,6 +36,7 @@ enum class Status : u8 {
   kDeferred,   // the round was full: ask again
   kDisturbed,  // replaced while it was being read: ask again
   kDamaged,    // it failed its checksum: ask the node to check its copy
+  kOnDisk,     // ask the node to bring it into memory
 };
 
 // A name is this header, then the namespace, then the key. Its CRC32C is both its hash in the index and the
@@ -54,6 +55,7 @@ struct Item {
   u64 size;      // of the caller's buffer, until an answer makes it the stored value's
   u32 checksum;
   Status status = Status::kUnavailable;
+  bool from_disk = false;  // for the counters
 };
 
 // Contiguous bytes of the value of one item in a list.
@@ -86,6 +88,12 @@ inline u64 wall_ns() { return clock_ns(CLOCK_REALTIME); }
 [[noreturn]] inline void fail(int code, const char* what) {
   throw std::system_error(code, std::generic_category(), what);
 }
+
+// A request was placed by a membership revision that the node does not serve. Nothing of it took effect, and the
+// connection is still good.
+struct Moved : std::runtime_error {
+  Moved() : std::runtime_error("the cluster's membership has changed") {}
+};
 
 inline void spin_pause() {
 #if defined(__x86_64__)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <unordered_map>
 
 #include "store/index.h"
 
@@ -14,6 +15,7 @@ class Batch {
 
   std::vector<Item> items;
   Stamps stamps;
+  u64 revision = 0;  // of the membership by which its keys were placed
   // Of a put so far: how many keys it has stored, and whether it has waited for room in vain, which it does once.
   u64 stored = 0;
   bool waited_in_vain = false;
@@ -23,6 +25,15 @@ class Batch {
   std::vector<u32> winners;
 
   virtual void allocate(std::span<const Item> round) = 0;
+
+  // A value that is too large to store replaces nothing.
+  void find_winners(u64 max_value_bytes) {
+    std::unordered_map<std::string_view, u32> last;
+    winners.resize(items.size());
+    for (u32 i = items.size(); i--;) {
+      winners[i] = items[i].size > max_value_bytes ? i : last.try_emplace(items[i].name, i).first->second;
+    }
+  }
 
   // The caller's memory for the items of `round` that are kOk.
   std::vector<Span> spans_of(std::span<const Item> round) const {
@@ -38,6 +49,7 @@ class Batch {
   }
 
  protected:
+  friend class Part;
   std::string names_;
   std::vector<Span> pieces_;
   std::vector<u64> first_piece_{0};  // for each item, and one past the last

@@ -1,6 +1,5 @@
 #include "client/connection.h"
 
-#include <unordered_map>
 #include <utility>
 
 #include "copy/copy.h"
@@ -14,7 +13,7 @@ constexpr u64 kMaxWindowBytes = 32 * kMiB;
 constexpr u64 kMaxIdleReservationBytes = 8 * kMiB;
 
 Frame make_request(FrameHeader header, std::span<const Item> items, const Batch& batch) {
-  header.stamps = batch.stamps;
+  header.stamps = batch.stamps, header.membership_revision = batch.revision;
   Frame request{header};
   request.set_questions(items);
   return request;
@@ -39,12 +38,7 @@ void Connection::put(Batch& batch, u32 begin, u32 end, u64 ttl_ns) {
   check_alive();
   auto windows = plan_windows(batch, begin, end);
   if (batch.winners.empty() && (windows.size() > 1 || end - begin < batch.items.size())) {
-    std::unordered_map<std::string_view, u32> last;
-    batch.winners.resize(batch.items.size());
-    for (u32 i = batch.items.size(); i--;) {
-      const Item& item = batch.items[i];
-      batch.winners[i] = item.size > max_value_bytes_ ? i : last.try_emplace(item.name, i).first->second;
-    }
+    batch.find_winners(max_value_bytes_);
     windows = plan_windows(batch, begin, end);
   }
   u64 total = 0;
@@ -93,6 +87,7 @@ std::vector<std::vector<Item>> Connection::plan_windows(Batch& batch, u32 begin,
 }
 
 void Connection::put_shared(Batch& batch, std::span<Item> window, FrameHeader header, u64 next_bytes) {
+  u64 started = steady_ns();
   if (u64 bytes = records_bytes(window); grant_.bytes < bytes) {
     header.op = Op::kReserve, header.grant.bytes = bytes;
     grant_ = exchange(header, {}, batch).grant;
@@ -106,6 +101,7 @@ void Connection::put_shared(Batch& batch, std::span<Item> window, FrameHeader he
   for (u64 i = 0; i < window.size(); ++i) window[i].checksum = sums[i];
   header.op = Op::kCommit, header.grant.bytes = next_bytes;
   grant_ = exchange(header, window, batch).grant;
+  file_->shared().counters[kShm].puts_took.add_since(started);
 }
 
 void Connection::put_streamed(Batch& batch, std::span<Item> window, FrameHeader header) {
@@ -162,6 +158,13 @@ void Connection::look_up(Op op, std::span<Item> round, Batch& batch, u64 lease_n
 }
 
 void Connection::read(Batch& batch, std::span<Item> round, std::span<u32> sums, bool hold) {
+  if (file_) {
+    u64 started = steady_ns();
+    std::vector<Item> fetched(round.begin(), round.end());
+    exchange({.op = Op::kFetch, .any_size = batch.allocates}, fetched, batch);
+    for (u64 i = 0; i < round.size(); ++i) round[i].from_disk = fetched[i].status == Status::kOk;
+    return read_mapped(*file_, batch, round, sums, hold, started);
+  }
   FrameHeader reply = exchange({.op = Op::kGet, .any_size = batch.allocates, .hold = hold}, round, batch);
   for (const Item& item : round) {
     bool fits = batch.allocates ? item.size <= max_value_bytes_ : item.size == batch.items[item.position].size;
@@ -192,6 +195,7 @@ FrameHeader Connection::exchange(FrameHeader header, std::span<Item> items, Batc
 FrameHeader Connection::receive_reply(Op op, std::span<Item> items, Batch& batch) {
   Frame reply;
   reply.receive(socket_);
+  if (reply.header.op == Op::kMoved) throw Moved();
   if (reply.header.op != op) fail(EPROTO, "the node answered another request");
   reply.read_answers(items);
   batch.stamps.top = reply.header.stamps.top;

@@ -1,6 +1,6 @@
 // The client's end of one authenticated connection, for one thread at a time.
 //
-// After any exception it must be discarded. ESTALE means that the node had gone before anything was sent.
+// After any exception but Moved it must be discarded. ESTALE means that the node had gone before anything was sent.
 #pragma once
 
 #include "client/reader.h"
@@ -10,7 +10,7 @@ namespace tensorway {
 
 class Connection : public Reader {
  public:
-  // With a `file`, values are put through shared memory.
+  // With a `file`, values go through shared memory.
   Connection(int fd, std::shared_ptr<const MemoryFile> file, u64 max_value_bytes, u64 timeout_ns, void (*interrupt)());
 
   // From now on values travel over UCX. Fails if the node's memory cannot be read.
@@ -24,6 +24,7 @@ class Connection : public Reader {
   std::string control(std::string message);
 
  private:
+  bool reaches_disk() const override { return true; }
   void look_up(Op op, std::span<Item> round, Batch& batch, u64 lease_ns) override;
   void read(Batch& batch, std::span<Item> round, std::span<u32> sums, bool hold) override;
   std::vector<std::vector<Item>> plan_windows(Batch& batch, u32 begin, u32 end) const;

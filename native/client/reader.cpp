@@ -22,13 +22,13 @@ void Reader::record(Batch& batch, std::span<const Item> round) {
   for (const Item& item : round) batch.items[item.position] = item;
 }
 
-void Reader::get(Batch& batch, u32 begin, u32 end) {
+bool Reader::get(Batch& batch, u32 begin, u32 end) {
   // When keys are rewritten so fast that no round settles any for the whole timeout, they stay kUnavailable.
   u64 progress_at = 0;
-  for (bool hold = false;;) {
+  for (bool hold = false, left_on_disk = false;;) {
     u32 next = begin, first_left = end;
     auto round = next_round(batch, next, end, Status::kUnavailable);
-    if (round.empty()) return;
+    if (round.empty()) return left_on_disk;
     auto sums = name_sums(round);
     read(batch, round, sums, hold);
 
@@ -36,7 +36,10 @@ void Reader::get(Batch& batch, u32 begin, u32 end) {
     for (u64 i = 0; i < round.size(); ++i) {
       Item& item = round[i];
       if (item.status == Status::kOk && sums[i] != item.checksum) item.status = Status::kDamaged;
-      if (item.status == Status::kDeferred || item.status == Status::kDisturbed) {
+      if (item.status == Status::kOnDisk && !reaches_disk()) {
+        left_on_disk = progress = true;
+      } else if (item.status == Status::kDeferred || item.status == Status::kDisturbed ||
+                 item.status == Status::kOnDisk) {
         hold |= item.status == Status::kDisturbed;
         first_left = std::min(first_left, item.position);
       } else {
@@ -46,7 +49,7 @@ void Reader::get(Batch& batch, u32 begin, u32 end) {
     }
     begin = std::min(first_left, next);
     if (progress || !retried) progress_at = steady_ns();
-    if (!progress && steady_ns() - progress_at > timeout_ns_) return;
+    if (!progress && steady_ns() - progress_at > timeout_ns_) return left_on_disk;
   }
 }
 
@@ -68,17 +71,33 @@ void Reader::match_prefix(Batch& batch, u64 lease_ns) {
 }
 
 void LocalReader::look_up(Op op, std::span<Item> round, Batch& batch, u64 lease_ns) {
+  check_mapping(*file, batch);
   if (op == Op::kMatch) find_prefix(*file, round, batch.stamps, lease_ns, kShm);
   if (op == Op::kExists) find_existing(*file, round);
   check_alive();
 }
 
 void LocalReader::read(Batch& batch, std::span<Item> round, std::span<u32> sums, bool hold) {
-  Reading reading(*file, round, batch.stamps, {batch.allocates, hold});
+  read_mapped(*file, batch, round, sums, hold, steady_ns());
+}
+
+void Reader::read_mapped(const MemoryFile& file, Batch& batch, std::span<Item> round, std::span<u32> sums, bool hold,
+                         u64 started_ns) {
+  check_mapping(file, batch);
+  Reading reading(file, round, batch.stamps, {batch.allocates, hold});
   if (batch.allocates) batch.allocate(round);
   copy_spans(batch.spans_of(round), reading.spans, sums);
   reading.confirm(kShm);
+  file.shared().counters[kShm].gets_took.add_since(started_ns);
   check_alive();
+}
+
+// A dead node's revision says nothing about the one that follows it.
+void Reader::check_mapping(const MemoryFile& file, const Batch& batch) const try {
+  check_revision(file, batch.revision);
+} catch (const Moved&) {
+  check_alive();
+  throw;
 }
 
 void Reader::check_alive() const {

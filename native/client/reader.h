@@ -13,11 +13,13 @@ class Reader {
   Reader(int socket_fd, u64 timeout_ns) : socket_fd_(socket_fd), timeout_ns_(timeout_ns) {}
   virtual ~Reader() = default;
 
-  void get(Batch& batch, u32 begin, u32 end);
+  // True if it left values that are on disk, for a Connection to get.
+  bool get(Batch& batch, u32 begin, u32 end);
   void exists(Batch& batch);
   void match_prefix(Batch& batch, u64 lease_ns);
 
  protected:
+  virtual bool reaches_disk() const { return false; }
   // Answers one round, or throws.
   virtual void look_up(Op op, std::span<Item> round, Batch& batch, u64 lease_ns) = 0;
   // The same, filling the caller's memory and extending `sums` with what arrived.
@@ -26,6 +28,9 @@ class Reader {
   // Copies of the next items with this status, from `begin` on, that fit a frame. Moves `begin` past them.
   static std::vector<Item> next_round(const Batch& batch, u32& begin, u32 end, Status status);
   static void record(Batch& batch, std::span<const Item> round);
+  void read_mapped(const MemoryFile& file, Batch& batch, std::span<Item> round, std::span<u32> sums, bool hold,
+                   u64 started_ns);
+  void check_mapping(const MemoryFile& file, const Batch& batch) const;
   void check_alive() const;
 
   const int socket_fd_;

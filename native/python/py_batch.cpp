@@ -181,7 +181,8 @@ nb::list PyBatch::spans() const {
 
 nb::bytes PyBatch::statuses() const {
   std::vector<Status> statuses(items.size());
-  std::ranges::transform(items, statuses.begin(), &Item::status);
+  std::ranges::transform(items, statuses.begin(),
+                         [](const Item& item) { return std::min(item.status, Status::kUnavailable); });
   return nb::bytes(statuses.data(), statuses.size());
 }
 

@@ -14,18 +14,10 @@ class EvictionOrder {
  public:
   explicit EvictionOrder(const MemoryFile& file) : file_(file) {}
 
-  void add(u32 slot, u64 stamp, u64 expires_ns) {
-    unleased_.set(slot, stamp);
-    if (expires_ns) by_expiry_.set(slot, expires_ns);
-  }
+  void add(u32 slot, u64 stamp) { unleased_.set(slot, stamp); }
 
   void remove(u32 slot) {
-    for (SlotHeap* heap : {&unleased_, &leased_, &by_lease_end_, &by_expiry_}) heap->erase(slot);
-  }
-
-  std::optional<u32> expired(u64 now) const {
-    if (by_expiry_.empty() || by_expiry_.top().key > now) return {};
-    return by_expiry_.top().slot;
+    for (SlotHeap* heap : {&unleased_, &leased_, &by_lease_end_}) heap->erase(slot);
   }
 
   // The least recently used slot without a lease, unless no more than `spared` of those are left.
@@ -68,7 +60,7 @@ class EvictionOrder {
 
   const MemoryFile& file_;
   SlotHeap unleased_, leased_;  // by the last stamp seen; a lease is noticed when its slot is about to go
-  SlotHeap by_lease_end_, by_expiry_;
+  SlotHeap by_lease_end_;
 };
 
 }  // namespace tensorway

@@ -29,7 +29,7 @@ bool FreeSpace::claim(Extent extent) {
   auto after = by_offset_.upper_bound(extent.offset);
   if (after == by_offset_.begin()) return false;
   auto around = std::prev(after);
-  if (around->first + around->second < extent.end()) return false;
+  if (extent.end() < extent.offset || around->first + around->second < extent.end()) return false;
   Extent hole = remove(around);
   add({hole.offset, extent.offset - hole.offset});
   add({extent.end(), hole.end() - extent.end()});

@@ -1,5 +1,5 @@
-// The arena's holes. A request that fits no single hole is gathered from several, so that room can be made by
-// evicting the least recently used values wherever they lie, whatever their sizes.
+// The holes in the arena, or in the disk file. A request that fits no single hole is gathered from several, so that
+// room can be made by evicting the least recently used values wherever they lie, whatever their sizes.
 #pragma once
 
 #include <map>
@@ -14,6 +14,7 @@ class FreeSpace {
  public:
   explicit FreeSpace(u64 arena_bytes) { add({0, arena_bytes}); }
 
+  u64 bytes() const { return bytes_ + unsettled_.length; }
   // Whether take(bytes) can use one hole, or can gather several and still leave `slack`.
   bool has_room(u64 bytes, u64 slack);
   // Extents whose lengths add up to `bytes`. Each but the last is followed by a line for its link.

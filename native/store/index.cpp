@@ -133,6 +133,8 @@ Reading::Reading(const MemoryFile& file, std::span<Item> items, Stamps& stamps, 
     hint.stamp.store(stamps.of(item.position), kRelaxed);
     if (item.size != wanted && !options.any_size) {
       item.status = Status::kSizeMismatch;
+    } else if (found->fields.tier == kDiskTier) {
+      item.status = Status::kOnDisk;
     } else if (!file.walk_value(found->fields.first, item, i, spans)) {
       item.status = is_steady(file, *found) ? Status::kDamaged : Status::kDisturbed;
     } else {
@@ -144,7 +146,7 @@ Reading::Reading(const MemoryFile& file, std::span<Item> items, Stamps& stamps, 
 }
 
 void Reading::confirm(Transport via) {
-  u64 hits = 0, bytes = 0, misses = 0;
+  u64 hits[kTiers]{}, bytes[kTiers]{}, misses = 0;
   for (u64 i = 0; i < items_.size(); ++i) {
     Item& item = items_[i];
     misses += item.status == Status::kMiss || item.status == Status::kSizeMismatch;
@@ -154,11 +156,14 @@ void Reading::confirm(Transport via) {
       continue;
     }
     if (hold_) file_.hint(found_[i].slot).reading_until.store(0, kRelaxed);
-    ++hits, bytes += item.size;
+    Tier tier = item.from_disk ? kDiskTier : kMemoryTier;
+    ++hits[tier], bytes[tier] += item.size;
   }
   Counters& counters = file_.shared().counters[via];
-  if (hits) counters.hits[kMemoryTier].fetch_add(hits, kRelaxed);
-  if (bytes) counters.read_bytes[kMemoryTier].fetch_add(bytes, kRelaxed);
+  for (Tier tier : {kMemoryTier, kDiskTier}) {
+    if (hits[tier]) counters.hits[tier].fetch_add(hits[tier], kRelaxed);
+    if (bytes[tier]) counters.read_bytes[tier].fetch_add(bytes[tier], kRelaxed);
+  }
   if (misses) counters.misses.fetch_add(misses, kRelaxed);
 }
 

@@ -32,6 +32,11 @@ inline u64 next_bucket(const Shape& shape, u64 number) { return number + 1 == sh
 inline u64 index_word(u32 hash, u32 slot) { return u64(hash) << 32 | (slot + 1); }
 inline u32 slot_of(u64 word) { return u32(word) - 1; }
 
+// Throws Moved, unless the node serves this revision. Zero is a client that knows of no cluster.
+inline void check_revision(const MemoryFile& file, u64 revision) {
+  if (revision && revision != file.control().served_revision.load(std::memory_order_acquire)) throw Moved();
+}
+
 // The published entry of this name, expired or not. A key that is being replaced is never missed.
 std::optional<Found> find(const MemoryFile& file, const Item& item);
 // Whether everything read from this entry's record so far belongs to it.
@@ -43,7 +48,7 @@ void find_existing(const MemoryFile& file, std::span<Item> items);
 // Marks the leading run that is present as kOk, used and leased, and the rest as kMiss.
 void find_prefix(const MemoryFile& file, std::span<Item> items, Stamps& stamps, u64 lease_ns, Transport via);
 
-// One round of a get: construct, copy `spans`, then confirm().
+// One round of a get: construct, copy `spans`, then confirm(). A value on disk is left as kOnDisk.
 class Reading {
  public:
   struct Options {

@@ -4,9 +4,12 @@
 //   shared | hints                          written by anyone; damage costs only hit rate or statistics
 //   arena                                   records: a name, then a value, each padded to a line
 //
+// The record of a value on disk is a stub: its name, then the list of its extents in the disk file.
+//
 // Regions are zero when the file is made, and zero means empty everywhere.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 
@@ -60,10 +63,18 @@ struct Reservation {
   std::atomic<u64> bytes;
 };
 
+// Under which terms the values were stored. It is zero outside a cluster.
+struct Membership {
+  u64 node_id;
+  u64 revision;  // in which the node owns every key that it holds
+};
+
 struct Control {
   Header header;
   alignas(kLineBytes) std::atomic<u64> last_version;
-  alignas(kLineBytes) std::atomic<u64> membership_revision;  // zero outside a cluster
+  alignas(kLineBytes) std::atomic<u64> served_revision;  // zero outside a cluster, and between two revisions
+  Membership membership;
+  u64 disk_id;  // of the disk file that the stubs point into
   alignas(4096) Reservation writers[kMaxWriters];
 };
 
@@ -79,8 +90,8 @@ enum Tier : u8 { kMemoryTier, kDiskTier, kTiers };
 struct EntryFields {
   Extent first;
   u64 size;
-  u64 expires_ns;     // wall clock; zero is never
-  u64 tier_location;  // zero in memory
+  u64 expires_ns;    // wall clock; zero is never
+  u64 disk_extents;  // how many its stub lists; zero in memory
   u32 hash;
   u32 checksum;  // of the name and the value
   u16 name_bytes;
@@ -105,12 +116,25 @@ struct Hint {
 
 enum Transport : u8 { kShm, kTcp, kUcx, kTransports };
 
+struct Latency {
+  // Bucket n counts what took under 2^n microseconds of 1,024 ns, and the last one the rest.
+  static constexpr u32 kBuckets = 23;
+  std::atomic<u64> buckets[kBuckets], total_ns;
+
+  void add_since(u64 started_ns) {
+    u64 ns = steady_ns() - started_ns;
+    buckets[std::min<u32>(std::bit_width(ns >> 10), kBuckets - 1)].fetch_add(1, std::memory_order_relaxed);
+    total_ns.fetch_add(ns, std::memory_order_relaxed);
+  }
+};
+
 // Whoever does the work counts it, so reads that make no round trip are counted too. The padding is room for
 // more counters.
 struct alignas(512) Counters {
   std::atomic<u64> hits[kTiers], read_bytes[kTiers], misses;
   std::atomic<u64> puts, written_bytes;
   std::atomic<u64> prefix_keys, prefix_hits;
+  Latency gets_took, puts_took;
 };
 
 struct Shared {
@@ -119,6 +143,7 @@ struct Shared {
 };
 
 static_assert(sizeof(Header) == 56 && sizeof(Bucket) == kLineBytes && sizeof(Entry) == kLineBytes);
+static_assert(sizeof(Counters) == 512);
 static_assert(std::atomic<u64>::is_always_lock_free);
 
 struct Offsets {

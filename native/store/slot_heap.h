@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <vector>
 
 #include "base.h"
@@ -18,6 +19,7 @@ class SlotHeap {
   bool empty() const { return nodes_.empty(); }
   u64 size() const { return nodes_.size(); }
   Node top() const { return nodes_.front(); }
+  std::optional<u32> first() const { return empty() ? std::nullopt : std::optional(top().slot); }
 
   // Adds the slot, or changes its key.
   void set(u32 slot, u64 key) {

@@ -20,8 +20,16 @@ std::string_view namespace_of(std::string_view name) {
 
 }  // namespace
 
-Store::Store(int fd)
-    : file(fd, MemoryFile::kNode), fd_(fd), free_(file.shape.arena_bytes), table_(file, free_), writers_(kMaxWriters) {
+Store::Store(int fd, DiskTerms disk)
+    : file(fd, MemoryFile::kNode),
+      fd_(fd),
+      free_(file.shape.arena_bytes),
+      table_(file, free_, disk.bytes),
+      writers_(kMaxWriters),
+      disk_terms_(disk),
+      spill_room_(std::min(disk.spill_room, file.shape.arena_bytes / 2)),
+      disk_(disk.fd, file) {
+  file.control().served_revision = 0;
   for (u32 writer = 0; writer < kMaxWriters; ++writer) {
     Reservation& reservation = file.control().writers[writer];
     auto chain = read_chain(file, reservation.first, reservation.bytes);
@@ -32,7 +40,9 @@ Store::Store(int fd)
       reservation.bytes = 0;
     }
   }
-  table_.recover();
+  bool knows_disk = disk.id && disk.id == file.control().disk_id;
+  table_.recover(knows_disk);
+  if (!knows_disk) file.control().disk_id = disk.fresh_id;
   std::memset(static_cast<void*>(file.shared().counters), 0, sizeof(Shared::counters));
 }
 
@@ -68,8 +78,26 @@ void Store::fence(u32 writer) {
   writers_[writer].fenced = true;
 }
 
+void Store::serve_revision(u64 revision) {
+  std::lock_guard lock(mutex_);
+  file.control().served_revision = revision;
+}
+
+u64 Store::keep_owned(const Placement* placement) {
+  u64 dropped = 0;
+  u32 cursor = 0;
+  do {
+    std::lock_guard lock(mutex_);
+    cursor = scan(cursor, [&, now = wall_ns()](u32 slot) {
+      if (!placement || placement->owner(table_.hash_of(slot)) != 0) table_.remove_slot(slot, now), ++dropped;
+      return placement ? placement->size() / 4 : 0;
+    });
+  } while (cursor);
+  return dropped;
+}
+
 Grant Store::reserve(u32 writer, u64 bytes, PutTerms terms, u64 patience_ns) {
-  auto lock = lock_for(writer);
+  auto lock = lock_for(writer, 0);
   give_chain(free_, let_go(writer));
   if (bytes == 0 || bytes > file.shape.arena_bytes) return {};
   for (u64 deadline = steady_ns() + patience_ns;;) {
@@ -83,7 +111,7 @@ Grant Store::reserve(u32 writer, u64 bytes, PutTerms terms, u64 patience_ns) {
 }
 
 Grant Store::commit(u32 writer, std::span<const Item> items, PutTerms terms, u64 next_bytes) {
-  auto lock = lock_for(writer);
+  auto lock = lock_for(writer, terms.revision);
   if (records_bytes(items) > writers_[writer].bytes) fail(EPROTO, "a commit is larger than its reservation");
 
   // Taken now, not when the call began: after a slow copy the values would arrive as the oldest in the cache.
@@ -93,30 +121,20 @@ Grant Store::commit(u32 writer, std::span<const Item> items, PutTerms terms, u64
   if (now - reclaimed_at_ > 10 * kMillisecond) reclaim(now);
   // The copy is over, so the file forgets the reservation first: a kill from here on frees what is
   // unpublished.
-  std::vector<Extent> reserved = let_go(writer), record;
-  auto rest = std::span(reserved);
-  for (u64 i = 0; i < items.size(); ++i) {
-    look_ahead(file, items, i);
-    const Item& item = items[i];
-    record.clear();
-    for (u64 left = record_bytes(item.name.size(), item.size); left > 0; left -= record.back().length) {
-      if (rest[0].length == 0) {
-        if (record.empty()) free_.give({rest[0].offset, kLineBytes});  // a link between two records
-        rest = rest.subspan(1);
-      }
-      record.push_back({rest[0].offset, std::min(left, rest[0].length)});
-      rest[0] = {record.back().end(), rest[0].length - record.back().length};
-    }
-    __builtin_prefetch(file.arena() + rest[0].offset, 1);  // where the next name goes
+  for (ChainCutter reserved(free_, let_go(writer)); const Item& item : items) {
+    u64 number = &item - items.data();
+    look_ahead(file, items, number);
+    auto record = reserved.cut(record_bytes(item.name.size(), item.size));
+    __builtin_prefetch(file.arena() + reserved.next_offset(), 1);  // where the next name goes
     if (item.status != Status::kOk) {
       ++checksum_failures_;
       give_chain(free_, record);
       continue;
     }
     ++puts, written += item.size;
-    table_.publish(item, record, stamps.of(i), terms.ttl_ns ? now + terms.ttl_ns : 0, now, terms.own_keys + puts);
+    table_.publish(item, record, stamps.of(number), terms.ttl_ns ? now + terms.ttl_ns : 0, now, terms.own_keys + puts);
   }
-  give_chain(free_, rest);
+  wake_spiller();
   file.shared().counters[terms.via].puts += puts;
   file.shared().counters[terms.via].written_bytes += written;
 
@@ -125,8 +143,8 @@ Grant Store::commit(u32 writer, std::span<const Item> items, PutTerms terms, u64
   return grant(writer, padded(next_bytes), terms.own_keys + puts, true);
 }
 
-void Store::remove(u32 writer, std::span<Item> items) {
-  auto lock = lock_for(writer);
+void Store::remove(u32 writer, std::span<Item> items, u64 revision) {
+  auto lock = lock_for(writer, revision);
   for (u64 i = 0, now = wall_ns(); i < items.size(); ++i) {
     look_ahead(file, items, i);
     items[i].status = table_.remove(items[i], now) ? Status::kOk : Status::kMiss;
@@ -141,36 +159,51 @@ void Store::verify(std::span<Item> items) {
     Extent cursor = found->fields.first;
     u32 sum = 0;
     auto add = [&](u8* data, u64 size) { sum = crc32c(data, size, sum); };
-    bool whole = file.walk(cursor, item.name.size(), add) && file.walk(cursor, found->fields.size, add);
+    // One that has gone back to disk since is not worth reading again.
+    bool whole = found->fields.tier == kMemoryTier && file.walk(cursor, item.name.size(), add) &&
+                 file.walk(cursor, found->fields.size, add);
     std::lock_guard lock(mutex_);
+    bool was_on_disk = table_.has_disk_copy(found->slot);
     if ((whole && sum == found->fields.checksum) || !table_.remove(item, wall_ns(), found->version)) {
       item.status = Status::kOk;
+    } else if (was_on_disk) {
+      note_disk_fault(EBADMSG);
     }
     ++checksum_failures_;
   }
 }
 
+// By bucket, where a key stays while it moves between the tiers. `visit` returns what it cost, in bytes or as if.
 template <class Visit>
-u32 Store::scan(u32 cursor, std::optional<std::string_view> space, Visit visit) {
-  constexpr u64 kStepBytes = 256 * kKiB;
-  for (u64 bytes = 0, now = wall_ns(); cursor < table_.slots_used(); ++cursor, bytes += kLineBytes) {
-    if (bytes >= kStepBytes) return cursor;
-    auto listed = table_.describe(cursor);
-    if (!listed || (space && namespace_of(listed->name) != *space)) continue;
-    bytes += listed->name.size();
-    if (!listed->expires_ns || listed->expires_ns > now) visit(cursor, *listed);
+u32 Store::scan(u32 cursor, Visit visit) {
+  constexpr u64 kStepCost = 256 * kKiB;
+  for (u64 cost = 0; cursor < file.shape.buckets(); ++cursor, ++cost) {
+    if (cost >= kStepCost) return cursor;
+    for (u8 word = 0; word < Bucket::kWidth; ++word) {
+      if (auto slot = table_.slot_at(cursor, word)) cost += kLineBytes + visit(*slot);
+    }
   }
   return 0;
 }
 
-u32 Store::list(u32 cursor, std::optional<std::string_view> space, std::vector<Table::Listed>& listed) {
-  std::lock_guard lock(mutex_);
-  return scan(cursor, space, [&](u32, Table::Listed& entry) { listed.push_back(std::move(entry)); });
+template <class Visit>
+u32 Store::scan_names(u32 cursor, std::optional<std::string_view> space, Visit visit) {
+  return scan(cursor, [&, now = wall_ns()](u32 slot) -> u64 {
+    auto listed = table_.describe(slot);
+    if (!listed || (space && namespace_of(listed->name) != *space)) return 0;
+    if (!listed->fields.expires_ns || listed->fields.expires_ns > now) visit(slot, *listed);
+    return listed->fields.name_bytes;
+  });
 }
 
-u32 Store::clear(u32 writer, u32 cursor, std::string_view space, u64& removed) {
-  auto lock = lock_for(writer);
-  return scan(cursor, space, [&, now = wall_ns()](u32 slot, Table::Listed&) {
+u32 Store::list(u32 cursor, std::optional<std::string_view> space, std::vector<Table::Listed>& listed) {
+  std::lock_guard lock(mutex_);
+  return scan_names(cursor, space, [&](u32, Table::Listed& entry) { listed.push_back(std::move(entry)); });
+}
+
+u32 Store::clear(u32 writer, u32 cursor, std::string_view space, u64 revision, u64& removed) {
+  auto lock = lock_for(writer, revision);
+  return scan_names(cursor, space, [&, now = wall_ns()](u32 slot, Table::Listed&) {
     table_.remove_slot(slot, now);
     ++removed;
   });
@@ -180,12 +213,13 @@ Store::Usage Store::usage() {
   std::lock_guard lock(mutex_);
   reclaim(wall_ns());
   table_.remove_expired(wall_ns());
-  return {table_.totals(), reserved_bytes_, checksum_failures_};
+  return {table_.totals(), reserved_bytes_, checksum_failures_, disk_errors_, disk_.writes, disk_.written_bytes};
 }
 
-std::unique_lock<std::mutex> Store::lock_for(u32 writer) {
+std::unique_lock<std::mutex> Store::lock_for(u32 writer, u64 revision) {
   std::unique_lock lock(mutex_);
   check_fence(writer);
+  check_revision(file, revision);
   return lock;
 }
 
@@ -224,21 +258,29 @@ Stamps Store::take_stamps(u64 keys) {
   return stamps;
 }
 
-Grant Store::grant(u32 writer, u64 bytes, u64 own_keys, bool in_advance) {
-  u64 now = wall_ns();
+bool Store::make_room(u64 bytes, u64 own_keys, bool in_advance) {
   // With no slack, holes would be filled as soon as they appear and never merge.
-  while (!free_.has_room(bytes, file.shape.arena_bytes / 64) && table_.evict_spare(now, own_keys)) {
+  u64 now = wall_ns(), slack = file.shape.arena_bytes / 64;
+  // With a disk, values set out early, so that their space is free by the time that it is needed.
+  const u64& leaving = table_.totals().leaving_bytes;
+  while (spill_room_ && free_.bytes() + leaving < bytes + slack + spill_room_ && table_.evict_spare(now, own_keys)) {
+  }
+  wake_spiller();
+  // A put that may never come is no reason to drop a spill, or to break a lease.
+  if (in_advance && spill_room_) return free_.has_room(bytes, slack);
+  while (!free_.has_room(bytes, slack) && (table_.drop_waiting() || table_.evict_spare(now, own_keys))) {
   }
   while (!free_.has_room(bytes, 0)) {
-    // A put that may never come is no reason to break a lease.
-    if (in_advance || !table_.evict_any(now, own_keys)) return {};
+    if (in_advance || !(table_.drop_waiting() || table_.evict_any(now, own_keys) || table_.drop_spilled(now)))
+      return false;
   }
-  auto extents = free_.take(bytes);
-  for (u64 i = 0; i + 1 < extents.size(); ++i) {
-    Link link{extents[i + 1]};
-    link.check = link.computed_check(extents[i].end());
-    std::memcpy(file.arena() + extents[i].end(), &link, sizeof link);
-  }
+  wake_spiller();
+  return true;
+}
+
+Grant Store::grant(u32 writer, u64 bytes, u64 own_keys, bool in_advance) {
+  if (!make_room(bytes, own_keys, in_advance)) return {};
+  Chain extents = take_linked(file, free_, bytes);
   Reservation& reservation = file.control().writers[writer];
   reservation.first = extents.front();
   reservation.bytes = bytes;
@@ -247,13 +289,13 @@ Grant Store::grant(u32 writer, u64 bytes, u64 own_keys, bool in_advance) {
   return granted;
 }
 
-void Store::hold(u32 number, std::vector<Extent> extents, u64 bytes, bool in_advance) {
+void Store::hold(u32 number, Chain extents, u64 bytes, bool in_advance) {
   Writer& writer = writers_[number];
   reserved_bytes_ += bytes, reserved_extents_ += extents.size(), advance_bytes_ += in_advance ? bytes : 0;
   writer.extents = std::move(extents), writer.bytes = bytes, writer.in_advance = in_advance;
 }
 
-std::vector<Extent> Store::let_go(u32 number) {
+Chain Store::let_go(u32 number) {
   Writer& writer = writers_[number];
   file.control().writers[number].bytes = 0;
   u64 bytes = std::exchange(writer.bytes, 0);

@@ -6,64 +6,54 @@ namespace {
 constexpr auto kRelaxed = std::memory_order_relaxed;
 constexpr auto kRelease = std::memory_order_release;
 
-Extent with_link(std::span<const Extent> chain, u64 i) {
-  return {chain[i].offset, chain[i].length + (i + 1 < chain.size() ? kLineBytes : 0)};
-}
-
 }  // namespace
 
-std::vector<Extent> read_chain(const MemoryFile& file, Extent first, u64 bytes) {
-  std::vector<Extent> chain;
-  auto add = [&](u8* data, u64 size) { chain.push_back({u64(data - file.arena()), padded(size)}); };
-  if (bytes > file.shape.arena_bytes || !file.walk(first, bytes, add)) chain.clear();
-  return chain;
+Table::Table(const MemoryFile& file, FreeSpace& free, u64 disk_bytes)
+    : file_(file), free_(free), order_(file), disk_bytes_(disk_bytes), disk_free_(disk_bytes), disk_order_(file) {
+  records_.reserve(file.shape.slots());
+  in_arena_.reserve(file.shape.slots());
+  if (disk_bytes) on_disk_.reserve(file.shape.slots());
 }
 
-bool claim_chain(FreeSpace& free, std::span<const Extent> chain) {
-  for (u64 i = 0; i < chain.size(); ++i) {
-    if (free.claim(with_link(chain, i))) continue;
-    while (i--) free.give(with_link(chain, i));
-    return false;
-  }
-  return !chain.empty();
-}
-
-void give_chain(FreeSpace& free, std::span<const Extent> chain) {
-  for (u64 i = 0; i < chain.size(); ++i) free.give(with_link(chain, i));
-}
-
-void Table::recover() {
-  // Reserved, not touched: growing it later would hold every client up for the copy.
-  records_.reserve(file_.shape.slots());
+void Table::recover(bool trusts_stubs) {
   for (u32 number = 0; number < file_.shape.buckets(); ++number) file_.bucket(number).passed.store(0, kRelaxed);
   for (u32 number = 0; number < file_.shape.buckets(); ++number) {
     for (u8 word = 0; word < Bucket::kWidth; ++word) {
       auto& place = file_.bucket(number).words[word];
-      if (place && !adopt(number, word)) place = 0;
+      if (place && !adopt(number, word, trusts_stubs)) place = 0;
     }
   }
   for (u32 slot = file_.shape.slots(); slot--;) {
-    if (slot < records_.size() && records_[slot].published) continue;
+    if (slot < records_.size() && records_[slot].place) continue;
     file_.entry(slot).version.store(0, kRelaxed);
     if (slot < records_.size()) free_slots_.push_back(slot);
   }
-  // A put that was killed between its publish and its eviction left no spare entry.
-  while (totals_.keys > file_.shape.max_keys) evict_any(wall_ns(), 0);
+  // A put may have been killed between its publish and its eviction, and values may have been waiting for the disk.
+  evict_to_limits(wall_ns(), 0);
 }
 
-bool Table::adopt(u32 bucket, u8 word) {
+bool Table::adopt(u32 bucket, u8 word, bool trusts_stubs) {
   u64 value = file_.bucket(bucket).words[word];
   u32 slot = slot_of(value);
   if (slot >= file_.shape.slots()) return false;
   const Entry& entry = file_.entry(slot);
   const EntryFields fields = entry.fields;
   if (!entry.version || fields.check != fields.computed_check() || fields.hash != value >> 32) return false;
-  auto chain = read_chain(file_, fields.first, record_bytes(fields.name_bytes, fields.size));
-  if (!claim_chain(free_, chain)) return false;
+  bool is_stub = fields.tier == kDiskTier;
+  if (is_stub ? !trusts_stubs : fields.tier != kMemoryTier) return false;
+  u64 held = is_stub ? fields.disk_extents * sizeof(Extent) : fields.size;
+  if (held > file_.shape.arena_bytes) return false;
+  auto chain = read_chain(file_, fields.first, record_bytes(fields.name_bytes, held));
+  if (chain.empty() || !claim_chain(free_, chain)) return false;
+  if (is_stub) {
+    auto on_disk = claim_listed_extents(fields);
+    if (!on_disk) return give_chain(free_, chain), false;
+    on_disk_.set(slot, *on_disk);
+  }
 
   if (slot >= records_.size()) records_.resize(slot + 1);
   records_[slot] = {.bucket = bucket, .word = word};
-  track(slot, fields, chain, std::min<u64>(file_.hint(slot).stamp, file_.shared().last_stamp));
+  track(slot, fields, chain, stamp_of(slot));
   count_passed(records_[slot], +1);
   auto& last_version = file_.control().last_version;
   if (entry.version > last_version) last_version = entry.version.load();
@@ -72,25 +62,27 @@ bool Table::adopt(u32 bucket, u8 word) {
 
 void Table::publish(const Item& item, std::span<const Extent> extents, u64 stamp, u64 expires_ns, u64 now,
                     u64 own_keys) {
-  std::string_view name = item.name;
-  for (const Extent* extent = extents.data(); !name.empty(); ++extent) {
-    name.remove_prefix(name.copy(reinterpret_cast<char*>(file_.arena() + extent->offset), extent->length));
-  }
+  write_to_chain(file_, extents, item.name);
   auto old = find(file_, item);
+  EntryFields fields{.size = item.size,
+                     .expires_ns = expires_ns,
+                     .hash = item.hash,
+                     .checksum = item.checksum,
+                     .name_bytes = u16(item.name.size()),
+                     .tier = kMemoryTier};
+  insert(fields, extents, stamp, old ? std::optional(old->slot) : std::nullopt, now);
+  evict_to_limits(now, own_keys);
+}
 
+// There must be a spare slot.
+u32 Table::insert(EntryFields fields, std::span<const Extent> extents, u64 stamp, std::optional<u32> old, u64 now) {
   if (free_slots_.empty()) {
     free_slots_.push_back(records_.size());
     records_.emplace_back();
   }
   u32 slot = free_slots_.back();
   free_slots_.pop_back();
-  EntryFields fields{.first = extents.front(),
-                     .size = item.size,
-                     .expires_ns = expires_ns,
-                     .hash = item.hash,
-                     .checksum = item.checksum,
-                     .name_bytes = u16(item.name.size()),
-                     .tier = kMemoryTier};
+  fields.first = extents.front();
   fields.check = fields.computed_check();
   u64 version = file_.control().last_version.load(kRelaxed) + 1;
   file_.control().last_version.store(version, kRelaxed);
@@ -98,26 +90,32 @@ void Table::publish(const Item& item, std::span<const Extent> extents, u64 stamp
   file_.entry(slot).version.store(version, kRelease);
   Hint& hint = file_.hint(slot);
   hint.stamp.store(stamp, kRelaxed);
-  hint.leased_until.store(old ? file_.hint(old->slot).leased_until.load(kRelaxed) : 0, kRelaxed);
+  hint.leased_until.store(old ? file_.hint(*old).leased_until.load(kRelaxed) : 0, kRelaxed);
   hint.reading_until.store(0, kRelaxed);
 
   Record& record = records_[slot];
   track(slot, fields, extents, stamp);
   if (old) {
-    record.bucket = records_[old->slot].bucket, record.word = records_[old->slot].word;
+    record.bucket = records_[*old].bucket, record.word = records_[*old].word;
   } else {
-    record.bucket = home_bucket(file_.shape, item.hash), record.word = 0;
+    record.bucket = home_bucket(file_.shape, fields.hash), record.word = 0;
     while (file_.bucket(record.bucket).words[record.word].load(kRelaxed)) {
       if (++record.word == Bucket::kWidth) record.word = 0, record.bucket = next_bucket(file_.shape, record.bucket);
     }
     count_passed(record, +1);
   }
-  file_.bucket(record.bucket).words[record.word].store(index_word(item.hash, slot), kRelease);
-  if (old) retire(old->slot, now);
+  file_.bucket(record.bucket).words[record.word].store(index_word(fields.hash, slot), kRelease);
+  if (old) retire(*old, now);
+  return slot;
+}
 
-  while (totals_.value_bytes > file_.shape.memory_bytes || totals_.keys + retired_.size() > file_.shape.max_keys) {
-    evict_any(now, own_keys);
+// Keys first, since a move to the disk needs the spare slot.
+void Table::evict_to_limits(u64 now, u64 own_keys) {
+  while (totals_.keys + retired_.size() > file_.shape.max_keys) {
+    drop_expired(now) || drop(disk_order_.oldest_unleased(now, 0), totals_.evictions) || drop_waiting() ||
+        evict_any(now, own_keys) || drop_spilled(now);
   }
+  while (totals_.value_bytes > file_.shape.memory_bytes) evict_any(now, own_keys);
 }
 
 bool Table::remove(const Item& item, u64 now, std::optional<u64> version) {
@@ -133,8 +131,7 @@ void Table::remove_slot(u32 slot, u64 now) {
 }
 
 bool Table::evict_spare(u64 now, u64 own_keys) {
-  return evict(order_.expired(now), totals_.expirations) ||
-         evict(order_.oldest_unleased(now, own_keys), totals_.evictions);
+  return drop_expired(now) || evict(order_.oldest_unleased(now, own_keys), now);
 }
 
 bool Table::evict_any(u64 now, u64 own_keys) {
@@ -144,10 +141,10 @@ bool Table::evict_any(u64 now, u64 own_keys) {
     retired_.pop_back();
     return true;
   }
-  return evict(order_.oldest_leased(now), totals_.evictions) || (own_keys > 0 && evict_any(now, 0));
+  return evict(order_.oldest_leased(now), now) || (own_keys > 0 && evict_any(now, 0));
 }
 
-bool Table::evict(std::optional<u32> slot, u64& count) {
+bool Table::drop(std::optional<u32> slot, u64& count) {
   if (!slot) return false;
   unpublish(*slot);
   untrack(*slot);
@@ -156,8 +153,12 @@ bool Table::evict(std::optional<u32> slot, u64& count) {
   return true;
 }
 
+bool Table::drop_expired(u64 now) {
+  return !by_expiry_.empty() && by_expiry_.top().key <= now && drop(by_expiry_.first(), totals_.expirations);
+}
+
 void Table::remove_expired(u64 now) {
-  while (wall_ns() - now < kMaxChore && evict(order_.expired(now), totals_.expirations)) {
+  while (wall_ns() - now < kMaxChore && drop_expired(now)) {
   }
 }
 
@@ -169,29 +170,67 @@ void Table::sweep_retired(u64 now) {
   });
 }
 
+std::optional<u32> Table::slot_at(u32 bucket, u8 word) const {
+  u32 slot = slot_of(file_.bucket(bucket).words[word].load(kRelaxed));
+  if (slot >= records_.size()) return {};
+  const Record& record = records_[slot];
+  return record.place && record.bucket == bucket && record.word == word ? std::optional(slot) : std::nullopt;
+}
+
 std::optional<Table::Listed> Table::describe(u32 slot) const {
-  const EntryFields fields = file_.entry(slot).fields;
-  if (!records_[slot].published || fields.check != fields.computed_check()) return {};
-  Listed listed{{}, fields.size, fields.expires_ns};
-  Extent cursor = fields.first;
-  file_.walk(cursor, fields.name_bytes, [&](u8* data, u64 size) { listed.name.append((char*)data, size); });
-  if (crc32c(listed.name.data(), listed.name.size()) != fields.hash) return {};
+  Listed listed{{}, file_.entry(slot).fields};
+  if (!records_[slot].place || listed.fields.check != listed.fields.computed_check()) return {};
+  Extent cursor = listed.fields.first;
+  file_.walk(cursor, listed.fields.name_bytes, [&](u8* data, u64 size) { listed.name.append((char*)data, size); });
+  if (listed.name.size() < sizeof(NameHeader) || crc32c(listed.name.data(), listed.name.size()) != listed.fields.hash) {
+    return {};
+  }
   return listed;
 }
 
 void Table::track(u32 slot, const EntryFields& fields, std::span<const Extent> extents, u64 stamp) {
-  Record& record = records_[slot];
-  record.first = extents.front(), record.size = fields.size, record.hash = fields.hash;
-  record.published = true, record.scattered = extents.size() > 1;
-  if (record.scattered) scattered_[slot].assign(extents.begin(), extents.end());
-  order_.add(slot, stamp, fields.expires_ns);
-  ++totals_.keys, totals_.value_bytes += fields.size;
+  records_[slot].size = fields.size, records_[slot].hash = fields.hash;
+  in_arena_.set(slot, extents);
+  enter(slot, fields.tier == kDiskTier ? kOnDisk : kInMemory, stamp);
+  if (fields.expires_ns) by_expiry_.set(slot, fields.expires_ns);
+  ++totals_.keys;
 }
 
 void Table::untrack(u32 slot) {
-  records_[slot].published = false;
-  order_.remove(slot);
-  --totals_.keys, totals_.value_bytes -= records_[slot].size;
+  leave(slot);
+  if (has_disk_copy(slot)) give_chain(disk_free_, take_disk_copy(slot));
+  by_expiry_.erase(slot);
+  --totals_.keys;
+}
+
+void Table::enter(u32 slot, Place place, u64 stamp) {
+  Record& record = records_[slot];
+  record.place = place;
+  if (place == kInMemory) {
+    order_.add(slot, stamp);
+    totals_.value_bytes += record.size;
+  } else if (place == kOnDisk) {
+    disk_order_.add(slot, stamp);
+    ++totals_.disk_keys, totals_.disk_value_bytes += record.size, stub_bytes_ += in_arena_.bytes(slot);
+  } else {
+    (place == kWaiting ? waiting_ : writing_).set(slot, stamp);
+    totals_.leaving_bytes += in_arena_.bytes(slot);
+  }
+}
+
+void Table::leave(u32 slot) {
+  Record& record = records_[slot];
+  if (record.place == kInMemory) {
+    order_.remove(slot);
+    totals_.value_bytes -= record.size;
+  } else if (record.place == kOnDisk) {
+    disk_order_.remove(slot);
+    --totals_.disk_keys, totals_.disk_value_bytes -= record.size, stub_bytes_ -= in_arena_.bytes(slot);
+  } else {
+    (record.place == kWaiting ? waiting_ : writing_).erase(slot);
+    totals_.leaving_bytes -= in_arena_.bytes(slot);
+  }
+  record.place = kNowhere;
 }
 
 void Table::count_passed(const Record& record, int change) {
@@ -222,11 +261,8 @@ void Table::retire(u32 slot, u64 now) {
 void Table::release(u32 slot) {
   file_.entry(slot).version.store(0, kRelease);
   std::atomic_thread_fence(kRelease);
-  if (records_[slot].scattered) {
-    give_chain(free_, scattered_.extract(slot).mapped());
-  } else {
-    free_.give(records_[slot].first);
-  }
+  give_chain(free_, in_arena_.get(slot));
+  in_arena_.erase(slot);
   free_slots_.push_back(slot);
 }
 

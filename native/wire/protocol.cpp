@@ -47,7 +47,7 @@ void Frame::read_answers(std::span<Item> items) const {
   if (body.size() != items.size() * sizeof(WireItem)) malformed();
   for (u64 i = 0; i < items.size(); ++i) {
     auto [size, checksum, status] = load<WireItem>(&body[i * sizeof(WireItem)]);
-    if (status > u32(Status::kDamaged)) malformed();
+    if (status > u32(Status::kOnDisk)) malformed();
     items[i].size = size, items[i].checksum = checksum, items[i].status = Status(status);
   }
 }

@@ -4,7 +4,9 @@
 //   change while it is sent.
 // - kPut: the request is followed by the values, and then by a checksum for each.
 // - kReserve and kCommit: a put by a client that maps the file, and copies between the two.
+// - kFetch: such a client has values brought from disk into memory. Those that were are kOk.
 // - kControl: the body is a message for the Python side.
+// - kMoved: the whole reply to a request whose membership revision the node does not serve.
 //
 // Once a connection uses UCX, each side reads the values from the other's memory, and signals with single bytes:
 // - kGet: the reply is followed by `extents` of WireExtent. The client signals when it has read them, and then gets
@@ -24,7 +26,7 @@ namespace tensorway {
 constexpr u64 kMaxFrameKeys = 1024;
 constexpr u64 kMaxBodyBytes = 1 * kMiB;
 
-enum class Op : u8 { kGet = 1, kExists, kMatch, kDelete, kVerify, kPut, kReserve, kCommit, kControl };
+enum class Op : u8 { kGet = 1, kExists, kMatch, kDelete, kVerify, kPut, kReserve, kCommit, kControl, kFetch, kMoved };
 
 struct FrameHeader {
   u32 check;  // of the rest of the header, and the body

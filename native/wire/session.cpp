@@ -18,7 +18,11 @@ std::optional<std::string> Session::serve() {
     Frame request;
     request.receive(socket_);
     if (request.header.op == Op::kControl) return std::move(request.body);
-    answer(request);
+    try {
+      answer(request);
+    } catch (const Moved&) {
+      Frame{{.op = Op::kMoved}}.send(socket_);
+    }
   }
   return {};
 }
@@ -34,19 +38,29 @@ void Session::use_ucx(std::shared_ptr<RemoteMemory> client) {
 void Session::answer(const Frame& request) {
   const FrameHeader& header = request.header;
   std::vector<Item> items = request.questions();
-  PutTerms terms{header.duration_ns, header.own_keys, via_};
+  PutTerms terms{header.duration_ns, header.own_keys, via_, header.membership_revision};
   u64 patience_ns = std::min(header.patience_ns, 30 * kSecond);
   for (const Item& item : items) {
-    if (header.op != Op::kGet && item.size > store_.max_value_bytes()) fail(EPROTO, "a value is too large");
+    if (header.op != Op::kGet && header.op != Op::kFetch && item.size > store_.max_value_bytes())
+      fail(EPROTO, "a value is too large");
   }
   if (via_ != kShm && (header.op == Op::kReserve || header.op == Op::kCommit)) {
     fail(EPROTO, "a reservation needs shared memory");
   }
 
   Frame reply{{.op = header.op, .stamps = header.stamps}};
+  Counters& counters = store_.file.shared().counters[via_];
+  u64 started = steady_ns();
+  // A put's values must be taken off the stream first. Every write is checked under the store's lock.
+  if (header.op != Op::kPut) check_revision(store_.file, terms.revision);
   switch (header.op) {
     case Op::kGet:
-      return send_values(header, items);
+      send_values(header, items);
+      return counters.gets_took.add_since(started);
+    case Op::kFetch:
+      store_.fetch(items, header.any_size);
+      for (Item& item : items) item.status = item.from_disk ? Status::kOk : Status::kMiss;
+      break;
     case Op::kExists:
       find_existing(store_.file, items);
       break;
@@ -54,13 +68,14 @@ void Session::answer(const Frame& request) {
       find_prefix(store_.file, items, reply.header.stamps, header.duration_ns, via_);
       break;
     case Op::kDelete:
-      store_.remove(writer_, items);
+      store_.remove(writer_, items, terms.revision);
       break;
     case Op::kVerify:
       store_.verify(items);
       break;
     case Op::kPut:
       receive_values(items, terms, patience_ns);
+      counters.puts_took.add_since(started);
       break;
     case Op::kReserve:
       reply.header.grant = store_.reserve(writer_, header.grant.bytes, terms, patience_ns);
@@ -78,6 +93,7 @@ void Session::answer(const Frame& request) {
 // Sent straight from the arena with nothing pinned, so a stalled reader withholds no space.
 void Session::send_values(const FrameHeader& request, std::span<Item> items) {
   Frame reply{{.op = Op::kGet, .stamps = request.stamps}};
+  store_.fetch(items, request.any_size);
   Reading reading(store_.file, items, reply.header.stamps, {request.any_size != 0, request.hold != 0});
   reply.set_answers(items);
   if (client_ && !reading.spans.empty()) {
@@ -117,7 +133,12 @@ void Session::receive_values(std::span<Item> items, PutTerms terms, u64 patience
     items[i].checksum = sent_sums[i];
     if (sums[i] != sent_sums[i]) items[i].status = Status::kUnavailable;
   }
-  store_.commit(writer_, items, terms, 0);
+  try {
+    store_.commit(writer_, items, terms, 0);
+  } catch (const Moved&) {
+    store_.reserve(writer_, 0, terms, 0);
+    throw;
+  }
 }
 
 // With no spans, the values are passed over.

@@ -1,8 +1,9 @@
 """The C++ core. Calls that move bytes or wait release the GIL; a failed system call raises OSError."""
 
 import builtins
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
+DISK_HEADER_BYTES: int
 FILE_MAGIC: int
 FILE_VERSION: int
 MAX_INDEX_KEYS: int
@@ -24,7 +25,28 @@ def file_bytes(arena_bytes: int, max_keys: int) -> int: ...
 def make_huge_pages(fd: int, file_bytes: int) -> None: ...
 def register_tensor_type(tensor_type: type) -> None: ...
 
-class Batch:
+class Moved(Exception):
+    """The node does not serve the revision that placed these keys. Nothing more took effect."""
+
+class Placement:
+    def __init__(self, members: Sequence[tuple[int, int]]) -> None:
+        """Each member is an id and a weight."""
+
+class Keys:
+    """What a reader or a connection works on."""
+
+    def __len__(self) -> int: ...
+    def is_damaged(self) -> bool: ...
+
+class Part(Keys):
+    """One member's share of a batch, which must outlive it."""
+
+    @property
+    def owner(self) -> int: ...
+    def merge(self) -> None:
+        """Gives its answers to the batch."""
+
+class Batch(Keys):
     """One call's keys, buffers and results. `adapt(piece, writable)` gets what has no plain buffer."""
 
     def __init__(
@@ -35,6 +57,11 @@ class Batch:
         writable: bool = False,
         adapt: Callable[[object, bool], object] | None = None,
     ) -> None: ...
+    def split(
+        self, placement: Placement, revision: int, is_put: bool, begin: int = 0, end: int | None = None
+    ) -> list[Part]:
+        """The keys of this range that have no answer yet, by owner."""
+
     def expect_bytes(self) -> None:
         """Makes a get allocate its own buffers, which values() returns."""
 
@@ -46,9 +73,11 @@ class Batch:
     def values(self) -> list[bytes | None]: ...
 
 class Reader:
-    def get(self, batch: Batch, begin: int = 0, end: int | None = None) -> None: ...
-    def exists(self, batch: Batch) -> None: ...
-    def match_prefix(self, batch: Batch, lease: float) -> None: ...
+    def get(self, batch: Keys, begin: int = 0, end: int | None = None) -> bool:
+        """True if it left values that are on disk, for a Connection to get."""
+
+    def exists(self, batch: Keys) -> None: ...
+    def match_prefix(self, batch: Keys, lease: float) -> None: ...
 
 class LocalReader(Reader):
     def __init__(self, memory_fd: int, socket_fd: int, timeout: float) -> None: ...
@@ -56,19 +85,32 @@ class LocalReader(Reader):
 class Connection(Reader):
     def __init__(self, fd: int, local: LocalReader | None, max_value_bytes: int, timeout: float) -> None: ...
     def use_ucx(self, node: object) -> None: ...
-    def put(self, batch: Batch, ttl: float, begin: int = 0, end: int | None = None) -> None: ...
-    def delete(self, batch: Batch) -> None: ...
-    def report_damage(self, batch: Batch) -> None: ...
+    def put(self, batch: Keys, ttl: float, begin: int = 0, end: int | None = None) -> None: ...
+    def delete(self, batch: Keys) -> None: ...
+    def report_damage(self, batch: Keys) -> None: ...
     def control(self, message: bytes) -> bytes: ...
 
 class Store:
-    def __init__(self, fd: int) -> None: ...
+    membership: tuple[int, int]
+    """The node's id, and the revision in which it owns every key that it holds."""
+
+    def __init__(
+        self,
+        fd: int,
+        disk_fd: int = -1,
+        disk_bytes: int = 0,
+        spill_room: int = 0,
+        disk_id: int = 0,
+        fresh_disk_id: int = 0,
+    ) -> None: ...
     @property
     def max_value_bytes(self) -> int: ...
     def open_writer(self, lock_fd: int) -> int: ...
     def close_writer(self, writer: int) -> None: ...
     def fence(self, writer: int) -> None: ...
-    def usage(self) -> dict[str, int]: ...
+    def usage(self) -> tuple[dict[str, int], dict[str, int]]:
+        """The store's figures, and the disk tier's."""
+
     @property
     def arena(self) -> tuple[int, int]:
         """The address and size of the memory that holds the values."""
@@ -78,8 +120,24 @@ class Store:
     def list(self, cursor: int, namespace: bytes | None) -> tuple[int, builtins.list[tuple[bytes, bytes, int, int]]]:
         """The next cursor (0 at the end), and rows of namespace, key, size and expiry in nanoseconds."""
 
-    def clear(self, writer: int, cursor: int, namespace: bytes) -> tuple[int, int]:
+    def clear(self, writer: int, cursor: int, namespace: bytes, revision: int) -> tuple[int, int]:
         """The next cursor (0 at the end), and how many keys were removed."""
+
+    def latency(self, transport: int, of_puts: bool) -> tuple[builtins.list[int], float]:
+        """Counts, of which number n is for under 2**n * 1,024 ns and the last for the rest; and the total seconds."""
+
+    def serve_revision(self, revision: int) -> None: ...
+    def keep_owned(self, placement: Placement | None) -> int:
+        """Drops the keys that the first member does not own, or all. Returns how many."""
+
+    @property
+    def disk_id(self) -> int: ...
+    def spill(self) -> int | None:
+        """Writes evicted values to disk. Returns an errno to report, or None once it is stopped."""
+
+    def stop_spilling(self) -> None: ...
+    def save(self, manifest_fd: int, folder_bytes: int, patience: float, keeps_memory: bool) -> int: ...
+    def load(self, manifest_fd: int) -> bool: ...
 
 class Session:
     def __init__(self, store: Store, fd: int, writer: int, shared: bool, timeout: float) -> None: ...

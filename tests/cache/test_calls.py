@@ -158,6 +158,8 @@ def test_stats_count_every_read_under_its_transport(cache, transport):
         "hits": 2,
         "misses": 1,
         "read_bytes": 6,
+        "disk_hits": 0,
+        "disk_read_bytes": 0,
         "puts": 2,
         "written_bytes": 5,
         "prefix_keys": 3,

@@ -25,10 +25,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Route:
-    address: Address
+    """How a client reaches its nodes."""
+
     transport: str
     timeout: float
-    token: str | None
+    token: str | None = None
     # Whether "auto" tries UCX before TCP.
     prefers_ucx: bool = False
 
@@ -55,22 +56,28 @@ class Channel(NamedTuple):
 
 
 class Attachment:
-    """Raises OSError or a TensorwayError if the node cannot be used."""
+    """Broken until it is opened."""
 
-    def __init__(
-        self, route: Route, endpoints: Sequence[Endpoint], greeting: Greeting, deadline: float, ucx: "ClientEnd | None"
-    ) -> None:
+    def __init__(self, address: Address, route: Route, greeting: Greeting, ucx: "ClientEnd | None") -> None:
         self.mapping: Mapping | None = None
+        self.offer: Offer | None = None
+        self.transport = "tcp"
         self.ucx = ucx
-        self.broken = False
+        self.broken = True
         # Why it broke, if that is worth a warning, and until when calls fail at once instead of dialing anew.
         self.fault = ""
         self.down_until = 0.0
+        self._address = address
         self._route = route
         self._greeting = msgspec.msgpack.encode(greeting)
+        # Appends and pops are atomic, so it needs no lock.
+        self._idle: list[Channel] = []
 
+    def open(self, endpoints: Sequence[Endpoint], deadline: float) -> None:
+        """Raises OSError or a TensorwayError if the node cannot be used."""
+        route = self._route
         self._endpoint, dialed = self._dial_any(endpoints, deadline)
-        self._offer = handshake.decode(dialed.offer, Offer, peer=str(route.address))
+        self.offer = self._offer = handshake.decode(dialed.offer, Offer, peer=str(self._address))
         if route.transport in ("auto", "shm"):
             try:
                 self._endpoint, dialed = self._map(deadline)
@@ -80,8 +87,8 @@ class Attachment:
                 log.info("%s", error)
         self.transport = "shm" if self.mapping else "tcp"
         wants_ucx = route.transport == "ucx" or (route.prefers_ucx and not self.mapping and self._offer.ucx)
-        # Appends and pops are atomic, so it needs no lock.
-        self._idle = [self._first_ucx_channel(dialed) if wants_ucx else self._new_channel(dialed, self.mapping)]
+        self._idle.append(self._first_ucx_channel(dialed) if wants_ucx else self._new_channel(dialed, self.mapping))
+        self.broken = False
 
     def take(self) -> Channel:
         try:
@@ -118,7 +125,7 @@ class Attachment:
                 return
 
     def _dial(self, endpoint: Endpoint, deadline: float) -> Dialed:
-        peer, token = str(self._route.address), self._route.token
+        peer, token = str(self._address), self._route.token
         return dial(endpoint, peer=peer, token=token, greeting=self._greeting, deadline=deadline)
 
     def _dial_any(self, endpoints: Sequence[Endpoint], deadline: float) -> tuple[Endpoint, Dialed]:
@@ -133,7 +140,7 @@ class Attachment:
     def _redial(self, endpoint: Endpoint, deadline: float) -> Dialed:
         dialed = self._dial(endpoint, deadline)
         # A remote node's socket path may well exist on this host too, with another node behind it.
-        if handshake.decode(dialed.offer, Offer, peer=str(self._route.address)).instance != self._offer.instance:
+        if handshake.decode(dialed.offer, Offer, peer=str(self._address)).instance != self._offer.instance:
             raise ConnectionResetError(0, "another node answers there")
         if endpoint.family == socket.AF_UNIX and len(dialed.files) != 2:
             raise ConnectionResetError(0, "the memory file did not arrive")
@@ -158,7 +165,7 @@ class Attachment:
                 self.mapping = Mapping(reader, watched)
                 return endpoint, dialed
         raise UnavailableError(
-            f"Cannot share memory with {self._route.address} ({cause}). That needs the same host, and access to "
+            f"Cannot share memory with {self._address} ({cause}). That needs the same host, and access to "
             "the node's state directory; if it is mounted elsewhere here, set TENSORWAY_STATE_DIR. TCP needs neither."
         )
 
@@ -168,7 +175,7 @@ class Attachment:
         try:
             if not self._offer.ucx:
                 raise UnavailableError(
-                    f"The node at {self._route.address} does not offer UCX. Start it with 'tensorway serve --ucx'."
+                    f"The node at {self._address} does not offer UCX. Start it with 'tensorway serve --ucx'."
                 )
             self.ucx, self.transport = self.ucx or ClientEnd.shared(), "ucx"
             return self._new_channel(dialed, None)
@@ -183,7 +190,7 @@ class Attachment:
     def _new_channel(self, dialed: Dialed, mapping: Mapping | None) -> Channel:
         reader = mapping.reader if mapping else None
         connection = _native.Connection(dialed.socket.fd, reader, self._offer.max_value_bytes, self._route.timeout)
-        peer = self.ucx.upgrade(connection, str(self._route.address)) if self.ucx and self.transport == "ucx" else b""
+        peer = self.ucx.upgrade(connection, str(self._address)) if self.ucx and self.transport == "ucx" else b""
         return Channel(connection, dialed.socket, dialed.files[1] if mapping else None, peer)
 
 

@@ -1,16 +1,15 @@
 """The cache as programs use it."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Self, TypeVar
-
-import msgspec
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Self
 
 from tensorway import _native
 from tensorway.buffers import NeedsStaging, Value, adapt
 from tensorway.cache.link import Link
-from tensorway.cache.messages import ClearRequest, Listed, ListRequest, Page, Stats, StatsRequest
-from tensorway.cache.results import DAMAGED, Results, Status
+from tensorway.cache.messages import Stats
+from tensorway.cache.nodes import Nodes, clear_namespace, gather_stats, reach
+from tensorway.cache.results import Results, Status
 from tensorway.errors import UnavailableError, UsageError
 from tensorway.units import check_seconds
 
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
     from tensorway.cache.staging import Staging
 
 Keys = Sequence[str | bytes]
-Reply = TypeVar("Reply")
 
 _unless_unavailable = contextlib.suppress(UnavailableError)
 
@@ -26,14 +24,15 @@ _unless_unavailable = contextlib.suppress(UnavailableError)
 def connect(
     address: str | None = None, *, namespace: str = "", transport: str = "auto", timeout: float = 2.0
 ) -> "Cache":
-    """Connects to a running node, or raises. It never starts one.
+    """Connects to a running node or cluster, or raises. It never starts one.
 
-    `address` is HOST:PORT; the default is TENSORWAY_ADDRESS, then 127.0.0.1:7411. Keys in different namespaces
-    never meet. `transport` is "shm", "tcp", "ucx", or "auto", which takes shared memory where it can, else TCP.
+    `address` is HOST:PORT, a comma list of those, or etcd://HOST:PORT/NAME; the default is TENSORWAY_ADDRESS, then
+    127.0.0.1:7411. Keys in different namespaces never meet.
+    `transport` is "shm", "tcp", "ucx", or "auto", which takes shared memory where it can, else TCP.
     `timeout` is the seconds that a call may go without progress.
     """
     encode_namespace(namespace)
-    return Cache(Link(address, transport=transport, timeout=timeout), namespace)
+    return Cache(reach(address, transport=transport, timeout=timeout), namespace)
 
 
 class Cache:
@@ -43,59 +42,70 @@ class Cache:
     those, which is one value in pieces. Once a call returns, nothing touches the caller's buffers again.
     """
 
-    def __init__(self, link: Link, namespace: str) -> None:
-        self._link = link
+    def __init__(self, nodes: Nodes, namespace: str) -> None:
+        self._nodes = nodes
         self._namespace = encode_namespace(namespace)
 
     @property
+    def address(self) -> str:
+        return str(self._nodes.address)
+
+    @property
+    def namespace(self) -> str:
+        return self._namespace.decode()
+
+    @property
     def transport(self) -> str:
-        """What carries the values: "shm", "tcp" or "ucx"."""
-        return self._link.transport
+        """What carries the values: "shm", "tcp" or "ucx". In a cluster, what carries them to other hosts."""
+        return self._nodes.transport
 
     def put(self, keys: Keys, values: Sequence[Value], *, ttl: float | None = None) -> Results:
         """Stores each value under its key, for `ttl` seconds if given. A full cache evicts to make room."""
         seconds = 0.0 if ttl is None else check_seconds(ttl, name="ttl")
         batch, staging = self._batch(keys, values, writable=False)
-        request = self._link.request
-        with _unless_unavailable:
-            if staging:
-                staging.put(lambda begin, end: request(lambda node: node.put(batch, seconds, begin, end)))
-            else:
-                request(lambda node: node.put(batch, seconds))
+
+        def put(link: Link, part: _native.Keys, begin: int, end: int | None) -> None:
+            link.request(lambda node: node.put(part, seconds, begin, end))
+
+        def put_range(begin: int = 0, end: int | None = None) -> None:
+            with _unless_unavailable:
+                self._nodes.run(put, batch, begin, end, is_put=True)
+
+        staging.put(put_range) if staging else put_range()
         return Results(batch.statuses(), batch.sizes())
 
     def get_into(self, keys: Keys, buffers: Sequence[Value]) -> Results:
         """Fills each buffer, which must be of its value's size. Unless the status is OK, its content is unspecified."""
         batch, staging = self._batch(keys, buffers, writable=True)
-        read = self._link.read
-        with _unless_unavailable:
-            if staging:
-                staging.get(lambda begin, end: read(lambda reader: reader.get(batch, begin, end)))
-            else:
-                read(lambda reader: reader.get(batch))
-        return Results(self._report_damage(batch), batch.sizes())
+
+        def get_range(begin: int = 0, end: int | None = None) -> None:
+            with _unless_unavailable:
+                self._nodes.run(_get, batch, begin, end)
+
+        staging.get(get_range) if staging else get_range()
+        return Results(batch.statuses(), batch.sizes())
 
     def get(self, keys: Keys) -> list[bytes | None]:
-        """Returns each value, or None for a miss. Raises UnavailableError if the node is."""
+        """Returns each value, or None for a miss. Raises UnavailableError if a key's node is."""
         batch = _native.Batch(self._namespace, _listed(keys, "keys"))
         batch.expect_bytes()
-        self._link.read(lambda reader: reader.get(batch))
-        if Status.UNAVAILABLE.value in self._report_damage(batch):
-            raise UnavailableError(f"A value from {self._link.address} did not arrive whole. Try again.")
+        self._nodes.run(_get, batch)
+        if Status.UNAVAILABLE.value in batch.statuses():
+            raise UnavailableError(f"A value from {self.address} did not arrive whole. Try again.")
         return batch.values()
 
     def exists(self, keys: Keys) -> Results:
         """OK or MISS for each key, with the values' sizes. It does not count as a use."""
         batch = _native.Batch(self._namespace, _listed(keys, "keys"))
         with _unless_unavailable:
-            self._link.read(lambda reader: reader.exists(batch))
+            self._nodes.run(lambda link, part, *_: link.read(lambda reader: reader.exists(part)), batch)
         return Results(batch.statuses(), batch.sizes())
 
     def delete(self, keys: Keys) -> Results:
         """OK for each key that was removed, and MISS for each that was not there."""
         batch = _native.Batch(self._namespace, _listed(keys, "keys"))
         with _unless_unavailable:
-            self._link.request(lambda node: node.delete(batch))
+            self._nodes.run(lambda link, part, *_: link.request(lambda node: node.delete(part)), batch)
         return Results(batch.statuses(), batch.sizes())
 
     def match_prefix(self, keys: Keys, *, lease: float | None = None) -> int:
@@ -103,25 +113,20 @@ class Cache:
         seconds = 0.0 if lease is None or lease == 0 else check_seconds(lease, name="lease")
         batch = _native.Batch(self._namespace, _listed(keys, "keys"))
         with _unless_unavailable:
-            self._link.read(lambda reader: reader.match_prefix(batch, seconds))
+            self._nodes.run(lambda link, part, *_: link.read(lambda reader: reader.match_prefix(part, seconds)), batch)
         codes = batch.statuses()
         return len(codes) - len(codes.lstrip(b"\0"))
 
     def clear(self) -> int:
-        """Removes this namespace's keys, and returns how many. Raises UnavailableError if the node is."""
-        removed, cursor = 0, 0
-        while True:
-            page = _ask(self._link, ClearRequest(cursor, self._namespace), Page)
-            removed, cursor = removed + page.removed, page.cursor
-            if not cursor:
-                return removed
+        """Removes this namespace's keys, and returns how many. Raises UnavailableError if a node is."""
+        return clear_namespace(self._nodes, self._namespace)
 
     def stats(self) -> Stats:
-        """The node's figures, as a dict. Raises UnavailableError if the node is."""
-        return _ask(self._link, StatsRequest(), Stats)
+        """The node's figures or the cluster's, as a dict. Raises UnavailableError if no node answers."""
+        return gather_stats(self._nodes)
 
     def close(self) -> None:
-        self._link.close()
+        self._nodes.close()
 
     def __enter__(self) -> Self:
         return self
@@ -130,7 +135,7 @@ class Cache:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<tensorway.Cache {self._link.address} over {self.transport}, namespace {self._namespace.decode()!r}>"
+        return f"<tensorway.Cache {self.address} over {self.transport}, namespace {self.namespace!r}>"
 
     def __reduce__(self) -> str:
         raise TypeError("A client cannot be pickled. Send its address, and connect in the other process.")
@@ -148,24 +153,12 @@ class Cache:
         staged = staging.Staging(self._namespace, keys, values, writable, staging.Gpu())
         return staged.batch, staged
 
-    def _report_damage(self, batch: _native.Batch) -> bytes:
-        """Has the node drop the values that failed their checksums, and returns the final status codes."""
-        codes = batch.statuses()
-        if DAMAGED not in codes:
-            return codes
-        with _unless_unavailable:
-            self._link.request(lambda node: node.report_damage(batch))
-        return batch.statuses().replace(bytes([DAMAGED]), bytes([Status.UNAVAILABLE.value]))
 
-
-def list_entries(link: Link, namespace: str | None) -> Iterator[Listed]:
-    """One namespace's entries, or all. A key that is written meanwhile may be missed, or come twice."""
-    encoded, cursor = None if namespace is None else encode_namespace(namespace), 0
-    while True:
-        page = _ask(link, ListRequest(cursor, encoded), Page)
-        yield from page.listed
-        if not (cursor := page.cursor):
-            return
+def _get(link: Link, keys: _native.Keys, begin: int, end: int | None) -> None:
+    if link.read(lambda reader: reader.get(keys, begin, end)):
+        link.request(lambda node: node.get(keys, begin, end))
+    if keys.is_damaged():
+        link.request(lambda node: node.report_damage(keys))
 
 
 def encode_namespace(namespace: str) -> bytes:
@@ -180,11 +173,6 @@ def encode_namespace(namespace: str) -> bytes:
             f"The namespace has {len(encoded)} bytes, and the limit is {_native.MAX_NAMESPACE_BYTES}. Shorten it."
         )
     return encoded
-
-
-def _ask(link: Link, request: msgspec.Struct, reply: type[Reply]) -> Reply:
-    message = msgspec.msgpack.encode(request)
-    return msgspec.msgpack.decode(link.request(lambda node: node.control(message)), type=reply)
 
 
 def _listed(items: Sequence[Value], name: str) -> Sequence[Value]:

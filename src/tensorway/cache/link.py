@@ -9,50 +9,48 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from tensorway import _native, forks, host, settings
+import msgspec
+
+from tensorway import _native, forks, host
 from tensorway.cache.attachment import Attachment, Route, describe
-from tensorway.cache.messages import Greeting
+from tensorway.cache.messages import Greeting, Offer
 from tensorway.errors import TensorwayError, UnavailableError, UsageError
-from tensorway.net.address import parse_cache_address
-from tensorway.net.dial import resolve
-from tensorway.units import check_seconds
+from tensorway.net import handshake
+from tensorway.net.address import Address
+from tensorway.net.dial import Endpoint, resolve
 
 if TYPE_CHECKING:
     from tensorway.cache.over_ucx import ClientEnd
 
-TRANSPORTS = ("auto", "shm", "tcp", "ucx")
 # More threads than this gain little, since a copy is bound by memory.
 MAX_COPY_THREADS = 8
-_MAX_TIMEOUT_SECONDS = 30 * 86400.0
 _FIRST_PROBE_SECONDS = 0.05
 _LAST_PROBE_SECONDS = 1.0
 
 Result = TypeVar("Result")
+# What a call does with one node, for a range of the keys.
+Work = Callable[["Link", _native.Keys, int, int | None], None]
 log = logging.getLogger(__name__)
 
 
 class Link:
-    """Safe across threads and fork. After construction, every fault is an UnavailableError."""
+    """Safe across threads and fork. It dials on first use. After connect(), every fault is an UnavailableError."""
 
-    def __init__(
-        self,
-        address: str | None,
-        *,
-        transport: str = "auto",
-        timeout: float = 2.0,
-        token: str | None = None,
-        prefers_ucx: bool = False,
-    ) -> None:
-        if transport not in TRANSPORTS:
-            raise UsageError(f"transport is {transport!r}, and the choices are 'auto', 'shm', 'tcp' and 'ucx'.")
-        self.address = parse_cache_address(settings.cache_address() if address is None else address)
-        timeout = min(check_seconds(timeout, name="timeout"), _MAX_TIMEOUT_SECONDS)
-        self._route = Route(self.address, transport, timeout, token, prefers_ucx and transport == "auto")
+    def __init__(self, address: Address, route: Route) -> None:
+        self.address = address
+        # What the node last said of itself.
+        self.offer: Offer | None = None
+        self._route = route
+        self._endpoints: list[Endpoint] = []
         self._ucx: ClientEnd | None = None
         self._closed = False
         self._start_afresh()
+        self._attachment = Attachment(address, route, Greeting(self._client_id, 0), None)
+        forks.track(self)
+
+    def connect(self) -> None:
         try:
             self._attachment = self._attach(look_up=True)
         except OSError as error:
@@ -64,8 +62,12 @@ class Link:
             raise UnavailableError(
                 f"Cannot reach a Tensorway node at {self.address}: {describe(error)}. "
                 f"{remedy}, or check the address (TENSORWAY_ADDRESS)."
-            ) from None
-        forks.track(self)
+            ) from error
+
+    def note_down(self, error: Exception) -> None:
+        """After a failed connect(): calls fail at once until a probe finds the node."""
+        cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
+        self._note_down(self._attachment, cause, math.inf if isinstance(cause, TimeoutError) else 0.0)
 
     @property
     def transport(self) -> str:
@@ -74,7 +76,16 @@ class Link:
     def lanes(self) -> list[str]:
         return self._attachment.lanes()
 
-    def read(self, call: Callable[[_native.Reader], None]) -> None:
+    def run(
+        self, work: Work, batch: _native.Batch, begin: int = 0, end: int | None = None, *, is_put: bool = False
+    ) -> None:
+        work(self, batch, begin, end)
+
+    def ask(self, request: msgspec.Struct, reply: Any) -> Any:
+        message = msgspec.msgpack.encode(request)
+        return handshake.decode(self.request(lambda node: node.control(message)), reply, peer=str(self.address))
+
+    def read(self, call: Callable[[_native.Reader], Result]) -> Result:
         """Runs a call that is safe to repeat: on the mapping if there is one, else on a connection."""
         first_try = True
         while True:
@@ -123,12 +134,14 @@ class Link:
         if self._route.transport == "ucx" or self._route.prefers_ucx:
             self._prepare_ucx()
         deadline = time.monotonic() + self._route.timeout
-        if look_up:
+        if look_up or not self._endpoints:
             self._endpoints = resolve(self.address, deadline)
         self._epoch += 1
-        attachment = Attachment(
-            self._route, self._endpoints, Greeting(self._client_id, self._epoch), deadline, self._ucx
-        )
+        attachment = Attachment(self.address, self._route, Greeting(self._client_id, self._epoch), self._ucx)
+        try:
+            attachment.open(self._endpoints, deadline)
+        finally:
+            self.offer = attachment.offer or self.offer
         self._ucx = attachment.ucx
         _native.set_copy_threads(min(host.cpu_allowance(), MAX_COPY_THREADS))
         return attachment
@@ -156,6 +169,9 @@ class Link:
             raise OSError(errno.ESTALE, describe(error)) from None
         try:
             result = call(channel.connection)
+        except _native.Moved:
+            attachment.give_back(channel)
+            raise
         except BaseException:
             # Even after Ctrl-C: what was sent may still arrive, and only a new epoch fences it off.
             attachment.abandon()

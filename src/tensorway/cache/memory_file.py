@@ -35,19 +35,19 @@ class MemoryFile:
     @classmethod
     def anonymous(cls, memory_bytes: int | None, max_keys: int | None) -> Self:
         """A file with no name, which needs no /dev/shm and cannot outlive the processes that use it."""
-        shape = _fitting_shape(memory_bytes, max_keys, None)
+        shape = _fitting_shape(memory_bytes, max_keys, 0, None)
         file = cls(os.memfd_create("tensorway"), shape, None)
         file._allocate()
         return file
 
     @classmethod
-    def in_folder(cls, folder: Path, memory_bytes: int | None, max_keys: int | None) -> Self:
+    def in_folder(cls, folder: Path, memory_bytes: int | None, max_keys: int | None, disk_bytes: int) -> Self:
         """Adopts the file that an earlier node left in `folder`, which the caller has locked, or makes one."""
         path, draft = folder / FILE_NAME, folder / f"{FILE_NAME}.new"
         if os.path.lexists(path) and (file := cls._adopt(path, memory_bytes, max_keys)):
             return file
         draft.unlink(missing_ok=True)
-        shape = _fitting_shape(memory_bytes, max_keys, folder)
+        shape = _fitting_shape(memory_bytes, max_keys, disk_bytes, folder)
         file = cls(os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), shape, draft)
         file._allocate()
         file.path = draft.rename(path)
@@ -131,13 +131,15 @@ def _read_header(path: Path) -> tuple[Shape, bytes]:
     return shape, boot_id
 
 
-def _fitting_shape(memory_bytes: int | None, max_keys: int | None, folder: Path | None) -> Shape:
+def _fitting_shape(memory_bytes: int | None, max_keys: int | None, disk_bytes: int, folder: Path | None) -> Shape:
     available = host.available_memory()
     space = host.free_space(folder) if folder else available
-    shape = sizing.plan(memory_bytes or sizing.default_memory(available, space), max_keys)
+    shape = sizing.plan(memory_bytes or sizing.default_memory(available, space), max_keys, disk_bytes)
     asked, knobs = max(shape.memory_bytes, shape.file_bytes), "--memory" if folder else "its size"
     if max_keys:
         knobs += " or --max-keys" if folder else " or max_keys"
+    if disk_bytes:
+        knobs += " or --disk-size"
     if folder and shape.file_bytes > space:
         mount = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.is_mount())
         raise NodeError(

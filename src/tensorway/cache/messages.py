@@ -1,6 +1,6 @@
 """What a client and the cache service say outside the data path, whose frames are in native/wire."""
 
-from typing import TypedDict
+from typing import Annotated, Any, NotRequired, TypedDict
 
 import msgspec
 
@@ -19,6 +19,7 @@ class Offer(msgspec.Struct):
     instance: bytes
     socket_path: bytes
     max_value_bytes: int
+    capacity_bytes: int  # of both tiers
     ucx: bool = False
 
 
@@ -51,6 +52,23 @@ class ListRequest(msgspec.Struct, tag="list"):
 class ClearRequest(msgspec.Struct, tag="clear"):
     cursor: int
     namespace: bytes
+    revision: int
+
+
+class RosterRequest(msgspec.Struct, tag="roster"):
+    """Answered with the node's roster once that is this one or a later one, or else with None."""
+
+    cluster: int
+    number: int
+    patience: float
+    until_served: bool = False
+
+
+class WeightsRequest(msgspec.Struct, tag="weights"):
+    """Tells a node of a static list the weights of its fellows, by address, and asks for the others that it knows."""
+
+    known: dict[str, Annotated[int, msgspec.Meta(gt=0)]]
+    wanted: list[str]
 
 
 class Listed(msgspec.Struct, array_like=True):
@@ -64,20 +82,42 @@ class Page(msgspec.Struct):
     cursor: int  # 0: there is no more
     listed: list[Listed] = []
     removed: int = 0
+    moved: bool = False
 
 
 class Traffic(TypedDict):
     hits: int
     misses: int
     read_bytes: int
+    disk_hits: int
+    disk_read_bytes: int
     puts: int
     written_bytes: int
     prefix_keys: int
     prefix_hits: int
 
 
+class DiskStats(TypedDict):
+    capacity_bytes: int
+    used_bytes: int
+    keys: int
+    pending_bytes: int
+    spills: int
+    spills_dropped: int
+    writes: int
+    written_bytes: int
+    errors: int
+
+
+class MemberStats(TypedDict):
+    address: str
+    weight: int
+    error: str | None
+    stats: dict[str, Any] | None
+
+
 class Stats(Traffic):
-    """The whole node's figures, over every namespace. Counts start at zero with the node's process."""
+    """A node's figures, or a cluster's, over every namespace. Counts start at zero with the node's process."""
 
     version: str
     uptime_seconds: float
@@ -92,3 +132,6 @@ class Stats(Traffic):
     expirations: int
     checksum_failures: int
     transports: dict[str, Traffic]
+    disk: NotRequired[DiskStats]
+    revision: NotRequired[int]
+    members: NotRequired[list[MemberStats]]

@@ -21,9 +21,7 @@ class Status(enum.Enum):
         return f"Status.{self.name}"
 
 
-# The code of a value that failed its checksum, until the node has checked its own copy.
-DAMAGED = 7
-_BY_CODE = (*Status, *[Status.UNAVAILABLE] * (DAMAGED + 1 - len(Status)))
+_BY_CODE = tuple(Status)
 
 
 class Results(Sequence[Status]):

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, cast
 import msgspec
 
 from tensorway import _native, host, settings
+from tensorway.cache.disk import DiskTier
+from tensorway.cache.holdings import Holdings
 from tensorway.cache.memory_file import MemoryFile
 from tensorway.cache.messages import (
     ClearRequest,
@@ -21,10 +23,12 @@ from tensorway.cache.messages import (
     ListRequest,
     Offer,
     Page,
+    RosterRequest,
     Stats,
     StatsRequest,
     UcxAnswer,
     UcxRequest,
+    WeightsRequest,
 )
 from tensorway.net.acceptor import Guest
 
@@ -35,7 +39,7 @@ if TYPE_CHECKING:
 # space, so dropping the connection frees it safely.
 STALL_SECONDS = 30.0
 
-_Request = StatsRequest | ListRequest | ClearRequest | UcxRequest
+_Request = StatsRequest | ListRequest | ClearRequest | UcxRequest | RosterRequest | WeightsRequest
 _requests = msgspec.msgpack.Decoder(_Request)
 log = logging.getLogger(__name__)
 
@@ -48,15 +52,19 @@ class _Visit:
 
 
 class CacheService:
-    def __init__(self, memory: MemoryFile, socket_path: bytes, *, ucx: bool = False) -> None:
-        self._memory = memory
-        self._store = _native.Store(memory.fd)
+    def __init__(self, memory: MemoryFile, socket_path: bytes, *, disk: DiskTier | None, ucx: bool) -> None:
+        self._memory, self._disk = memory, disk
+        self._store = disk.open_store(memory) if disk else _native.Store(memory.fd)
+        self._transports = ("shm", "tcp", "ucx") if ucx else ("shm", "tcp")
+        self.holdings = Holdings(self._store)
+        self.capacity_bytes = memory.shape.memory_bytes + (disk.size if disk else 0)
         self._ucx: NodeEnd | None = None
         if ucx:
             from tensorway.cache import over_ucx
 
             self._ucx = over_ucx.NodeEnd(self._store, cpus=host.cpu_allowance(), stall_seconds=STALL_SECONDS)
-        self._offer = msgspec.msgpack.encode(Offer(os.urandom(16), socket_path, self._store.max_value_bytes, ucx))
+        offer = Offer(os.urandom(16), socket_path, self._store.max_value_bytes, self.capacity_bytes, ucx)
+        self._offer = msgspec.msgpack.encode(offer)
         self._started = time.monotonic()
         self._changed = threading.Condition()
         self._visits: dict[bytes, set[_Visit]] = {}  # by client
@@ -92,8 +100,8 @@ class CacheService:
             self._ucx.close()
 
     def stats(self) -> Stats:
-        offered = ("shm", "tcp", "ucx") if self._ucx else ("shm", "tcp")
-        transports = {name: self._store.traffic(number) for number, name in enumerate(offered)}
+        usage, on_disk = self._store.usage()
+        transports = {name: self._store.traffic(number) for number, name in enumerate(self._transports)}
         totals = {name: sum(traffic[name] for traffic in transports.values()) for name in transports["shm"]}
         stats = {
             "version": settings.VERSION,
@@ -102,11 +110,23 @@ class CacheService:
             "capacity_bytes": self._memory.shape.memory_bytes,
             "max_value_bytes": self._store.max_value_bytes,
             "max_keys": self._memory.shape.max_keys,
-            **self._store.usage(),
+            **usage,
             **totals,
             "transports": transports,
         }
+        if self._disk:
+            stats["disk"] = {"capacity_bytes": self._disk.size, **on_disk}
+        if roster := self.holdings.roster:
+            stats["revision"] = roster.number
         return cast(Stats, stats)
+
+    def latencies(self) -> dict[tuple[str, str], tuple[list[int], float]]:
+        """A histogram for each call and transport."""
+        return {
+            (call, name): self._store.latency(number, call == "put")
+            for call in ("get", "put")
+            for number, name in enumerate(self._transports)
+        }
 
     def _enter(self, visit: _Visit) -> None:
         with self._changed:
@@ -146,14 +166,21 @@ class CacheService:
         finally:
             self._leave(visit)
 
-    def _answer(self, visit: _Visit, session: _native.Session, request: _Request) -> Stats | Page | UcxAnswer:
+    def _answer(self, visit: _Visit, session: _native.Session, request: _Request) -> object:
         match request:
             case UcxRequest(window):
                 return self._ucx.adopt(session, window) if self._ucx else UcxAnswer(None, "it runs without --ucx")
             case StatsRequest():
                 return self.stats()
-            case ClearRequest(cursor, namespace):
-                cursor, removed = self._store.clear(visit.writer, cursor, namespace)
+            case RosterRequest():
+                return self.holdings.await_roster(request)
+            case WeightsRequest():
+                return self.holdings.recall_weights(request)
+            case ClearRequest(cursor, namespace, revision):
+                try:
+                    cursor, removed = self._store.clear(visit.writer, cursor, namespace, revision)
+                except _native.Moved:
+                    return Page(0, moved=True)
                 return Page(cursor, removed=removed)
             case ListRequest(cursor, only):
                 cursor, rows = self._store.list(cursor, only)

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from tensorway.cache.client import Cache, connect, list_entries
-from tensorway.cache.link import Link
+from tensorway.cache.client import Cache, connect, encode_namespace
 from tensorway.cache.messages import Listed
+from tensorway.cache.nodes import list_entries, reach
 from tensorway.cache.results import Status
 from tensorway.cli.common import AddressOption, JsonOption, print_json
 from tensorway.errors import UnavailableError, UsageError
@@ -32,10 +32,10 @@ def ls(
     as_json: JsonOption = False,
 ) -> None:
     """List keys, in no particular order. One that is not plain text is shown in hex, for `rm --hex`."""
-    with contextlib.closing(Link(address, transport="tcp")) as link:
-        start = os.fsencode(prefix)
+    with contextlib.closing(reach(address, transport="tcp")) as nodes:
+        start, space = os.fsencode(prefix), None if namespace is None else encode_namespace(namespace)
         entries = itertools.islice(
-            (entry for entry in list_entries(link, namespace) if entry.key.startswith(start)),
+            (entry for entry in list_entries(nodes, space) if entry.key.startswith(start)),
             limit and min(limit, sys.maxsize),
         )
         _print_as_json(entries) if as_json else _print_as_rows(entries)
@@ -57,7 +57,7 @@ def rm(
     with connect(address, namespace=namespace, transport="tcp") as cache:
         results = cache.delete(names)
     if Status.UNAVAILABLE in results:
-        raise UnavailableError("The node stopped answering, so some keys may remain. Run the command again.")
+        raise UnavailableError("A node stopped answering, so some keys may remain. Run the command again.")
     missing = [key for key, status in zip(keys, results, strict=True) if not status]
     _report_removed(len(keys) - len(missing), as_json, missing=missing)
     for key in missing:
@@ -77,9 +77,9 @@ def clear(
     """Remove every key of one namespace, or of all."""
     if every and namespace:
         raise UsageError("--all and --namespace contradict each other. Pass one of them.")
-    with contextlib.closing(Link(address, transport="tcp")) as link:
-        namespaces = {entry.namespace.decode() for entry in list_entries(link, None)} if every else {namespace}
-        _report_removed(sum(Cache(link, name).clear() for name in namespaces), as_json)
+    with contextlib.closing(reach(address, transport="tcp")) as nodes:
+        namespaces = {entry.namespace.decode() for entry in list_entries(nodes, None)} if every else {namespace}
+        _report_removed(sum(Cache(nodes, name).clear() for name in namespaces), as_json)
 
 
 def _report_removed(count: int, as_json: bool, **more: object) -> None:

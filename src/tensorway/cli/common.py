@@ -9,7 +9,11 @@ import typer
 
 AddressOption = Annotated[
     str | None,
-    typer.Option("--address", metavar="HOST:PORT", help="The node. Default: TENSORWAY_ADDRESS, then 127.0.0.1:7411."),
+    typer.Option(
+        "--address",
+        metavar="ADDRESS",
+        help="HOST:PORT, a comma list, or etcd://HOST:PORT/NAME. Default: TENSORWAY_ADDRESS, then 127.0.0.1:7411.",
+    ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 

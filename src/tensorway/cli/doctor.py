@@ -9,13 +9,14 @@ import typer
 from tensorway import _native, host, settings
 from tensorway.cache import sizing
 from tensorway.cache.client import connect
-from tensorway.cache.link import MAX_COPY_THREADS, Link
+from tensorway.cache.link import MAX_COPY_THREADS
 from tensorway.cache.memory_file import FILE_NAME
 from tensorway.cache.messages import SOCKET_NAME
+from tensorway.cache.nodes import gather_stats, links_of, reach
 from tensorway.cli.common import AddressOption, JsonOption, print_json
+from tensorway.cluster.address import parse_cache_address
 from tensorway.errors import AuthenticationError, MissingExtraError, TensorwayError, UnavailableError
 from tensorway.net import sockets
-from tensorway.net.address import parse_cache_address
 from tensorway.net.token import find_token, is_exposed, token_file, token_source
 from tensorway.ucx import lanes
 from tensorway.ucx.workers import Workers
@@ -129,17 +130,30 @@ def _node(address: str | None) -> Iterator[Finding]:
         return
     shown = address or settings.cache_address()
     yield Finding("node", "ok", f"{shown} runs version {stats['version']} with {format_size(stats['capacity_bytes'])}.")
-    try:
-        connect(address, transport="shm").close()
-        yield Finding("transport", "ok", "This process can share the node's memory.")
-    except UnavailableError as error:
-        yield _from_error("transport", "warn", error)
+    for member in stats.get("members", ()):
+        if member["error"]:
+            yield _from_error("node", "fail", UnavailableError(member["error"]))
+    yield _shared_transport(address, is_cluster="members" in stats)
     if "ucx" in stats["transports"]:
         try:
-            with contextlib.closing(Link(address, transport="ucx", timeout=10)) as link:
-                yield Finding("transport", "ok", f"UCX reaches the node over {', '.join(link.lanes())}.")
+            with contextlib.closing(reach(address, transport="ucx", timeout=10)) as nodes:
+                used = sorted({lane for link in links_of(nodes) for lane in link.lanes()})
+                yield Finding("transport", "ok", f"UCX reaches the node over {', '.join(used)}.")
         except TensorwayError as error:
             yield _from_error("transport", "warn", error)
+
+
+def _shared_transport(address: str | None, *, is_cluster: bool) -> Finding:
+    try:
+        with contextlib.closing(reach(address, transport="auto" if is_cluster else "shm")) as nodes:
+            gather_stats(nodes)
+            shared = [str(link.address) for link in links_of(nodes) if link.transport == "shm"]
+    except UnavailableError as error:
+        return _from_error("transport", "warn", error)
+    if not shared:
+        remedy = "Run a node on this host; if its state directory is mounted elsewhere here, set TENSORWAY_STATE_DIR."
+        return Finding("transport", "warn", "This process reaches every node over TCP.", remedy)
+    return Finding("transport", "ok", f"This process can share the memory of {', '.join(shared)}.")
 
 
 def _from_error(check: str, level: Literal["warn", "fail"], error: TensorwayError) -> Finding:

@@ -4,10 +4,13 @@ from typing import Annotated
 import typer
 
 from tensorway import settings
+from tensorway.cluster.address import parse_etcd_address
 from tensorway.errors import UsageError
 from tensorway.net.address import parse_address
-from tensorway.node.server import NodeOptions, run_node
+from tensorway.node.server import DEFAULT_GRACE_SECONDS, NodeOptions, run_node
 from tensorway.units import parse_size
+
+MAX_GRACE_SECONDS = 86_400
 
 
 def serve(
@@ -54,12 +57,51 @@ def serve(
         bool,
         typer.Option("--ucx", envvar="TENSORWAY_UCX", help="Offer UCX (RDMA) too. It needs a trusted fabric."),
     ] = False,
+    disk: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", envvar="TENSORWAY_DISK", help="Evicted values spill to this folder."),
+    ] = None,
+    disk_size: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", envvar="TENSORWAY_DISK_SIZE", help="The most that --disk may hold."),
+    ] = None,
+    cluster: Annotated[
+        str | None,
+        typer.Option(metavar="etcd://HOST:PORT/NAME", envvar="TENSORWAY_CLUSTER", help="Join this cluster."),
+    ] = None,
+    advertise: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            envvar="TENSORWAY_ADVERTISE",
+            help="Where the cluster's clients reach this node. Default: --listen.",
+        ),
+    ] = None,
+    grace: Annotated[
+        float,
+        typer.Option(
+            metavar="SECONDS", envvar="TENSORWAY_GRACE", help="How long this node may be away and keep its keys."
+        ),
+    ] = DEFAULT_GRACE_SECONDS,
+    metrics_listen: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            envvar="TENSORWAY_METRICS_LISTEN",
+            help="Serve /metrics and /healthz here, with no token.",
+        ),
+    ] = None,
 ) -> None:
     """Run a node, until SIGTERM or Ctrl-C."""
-    if state_dir == "":
-        raise UsageError("--state-dir is empty. Give it a folder, or leave it out.")
-    if "" in (allow_path or ()):
-        raise UsageError("--allow-path is empty. Give it a folder, or leave it out.")
+    for flag, folders in (("--state-dir", [state_dir]), ("--allow-path", allow_path or []), ("--disk", [disk])):
+        if "" in folders:
+            raise UsageError(f"{flag} is empty. Give it a folder, or leave it out.")
+    if (disk is None) != (disk_size is None):
+        raise UsageError(
+            "--disk and --disk-size go together. Pass both, like --disk /nvme/tensorway --disk-size 500GiB."
+        )
+    if not 0 < grace <= MAX_GRACE_SECONDS:
+        raise UsageError(f"--grace is {grace:g}. Pass a number of seconds above 0, up to {MAX_GRACE_SECONDS:,}.")
     options = NodeOptions(
         listen=parse_address(listen, name="--listen", any_port=True),
         memory_bytes=None if memory is None else parse_size(memory, name="--memory"),
@@ -68,6 +110,13 @@ def serve(
         keep_memory=keep_memory,
         allow_paths=[settings.typed_path(folder) for folder in allow_path or ()],
         ucx=ucx,
+        disk=(settings.typed_path(disk), parse_size(disk_size or "", name="--disk-size")) if disk else None,
+        cluster=None if cluster is None else parse_etcd_address(cluster, name="--cluster"),
+        advertise=None if advertise is None else parse_address(advertise, name="--advertise", any_port=True),
+        grace=grace,
+        metrics_listen=None
+        if metrics_listen is None
+        else parse_address(metrics_listen, name="--metrics-listen", any_port=True),
     )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     run_node(options, lambda address: print(f"tensorway node ready on {address}", flush=True))

@@ -1,27 +1,99 @@
+import contextlib
 import datetime
+import json
+import sys
+import time
+from collections.abc import Mapping
+from typing import Annotated, Any
 
-from tensorway.cache.client import Cache
-from tensorway.cache.link import Link
+import typer
+
+from tensorway.cache.nodes import Nodes, gather_stats, reach
 from tensorway.cli.common import AddressOption, JsonOption, print_json, print_table
-from tensorway.units import format_size
+from tensorway.errors import UnavailableError
+from tensorway.units import check_seconds, format_size
+
+Figures = Mapping[str, Any]
 
 
-def status(address: AddressOption = None, as_json: JsonOption = False) -> None:
-    """Show how full a node is, and how often it hits."""
-    link = Link(address, transport="tcp")
-    with Cache(link, "") as cache:
-        stats = cache.stats()
-    stats["clients"] -= 1  # this command
-    if as_json:
-        print_json({"address": str(link.address), **stats})
-        return
+def status(
+    address: AddressOption = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Show it again and again, with rates, until Ctrl-C.")] = False,
+    interval: Annotated[float, typer.Option(metavar="SECONDS", help="The pause of --watch.")] = 2.0,
+    as_json: JsonOption = False,
+) -> None:
+    """Show how full a node or a cluster is, and how often it hits. Exits 1 if a node does not answer."""
+    check_seconds(interval, name="--interval")
+    with contextlib.closing(reach(address, transport="tcp")) as nodes:
+        if watch:
+            with contextlib.suppress(KeyboardInterrupt):
+                _watch(nodes, min(interval, 86400), as_json)
+            return
+        figures = _read(nodes)
+    print_json(figures) if as_json else _show(figures, [])
+    if any(member["error"] for member in figures.get("members", ())):
+        raise typer.Exit(1)
 
-    uptime = datetime.timedelta(seconds=int(stats["uptime_seconds"]))
-    used, capacity = stats["used_bytes"], stats["capacity_bytes"]
+
+def _read(nodes: Nodes) -> Figures:
+    figures: dict[str, Any] = {"address": str(nodes.address), **gather_stats(nodes)}
+    for each in _by_node(figures).values():
+        each["clients"] -= 1  # this command
+    if "members" in figures:
+        figures["clients"] -= 1
+    return figures
+
+
+def _by_node(figures: Figures) -> dict[str, Any]:
+    members = figures.get("members", [{"address": figures["address"], "stats": figures}])
+    return {member["address"]: member["stats"] for member in members if member["stats"]}
+
+
+def _watch(nodes: Nodes, interval: float, as_json: bool) -> None:
+    """With --json, one line each time."""
+    earlier: dict[str, Any] = {}
+    while True:
+        try:
+            figures = _read(nodes)
+        except UnavailableError as error:
+            figures = {"address": str(nodes.address), "error": str(error), "members": []}
+        if as_json:
+            print(json.dumps(figures))
+        else:
+            print("\033[H\033[2J" if sys.stdout.isatty() else "\n", time.strftime("%Y-%m-%d %H:%M:%S"), sep="")
+            print(figures["error"]) if "error" in figures else _show(figures, _rates(earlier, _by_node(figures)))
+        sys.stdout.flush()
+        earlier = _by_node(figures)
+        time.sleep(interval)
+
+
+def _rates(earlier: Mapping[str, Figures], now: Mapping[str, Figures]) -> list[tuple[str, str]]:
+    """Node by node, since one that has restarted counts from zero."""
+    pairs = [
+        (earlier[name], after, seconds)
+        for name, after in now.items()
+        if name in earlier and (seconds := after["uptime_seconds"] - earlier[name]["uptime_seconds"]) > 0
+    ]
+    hits, puts, read, written = (
+        sum(max(after[field] - before[field], 0) / seconds for before, after, seconds in pairs)
+        for field in ("hits", "puts", "read_bytes", "written_bytes")
+    )
+    text = f"{hits:,.0f} hits ({format_size(read)}), {puts:,.0f} puts ({format_size(written)})"
+    return [("each second", text)] if pairs else []
+
+
+def _show(stats: Figures, rates: list[tuple[str, str]]) -> None:
+    members = stats.get("members")
+    if members is None:
+        title = ("node", f"{stats['address']}, version {stats['version']}, up {_uptime(stats)}")
+    else:
+        revision = f", revision {stats['revision']}" if "revision" in stats else ""
+        title = ("cluster", f"{stats['address']}, {len(_by_node(stats))} of {len(members)} nodes up{revision}")
     rows = [
-        ("node", f"{link.address}, version {stats['version']}, up {uptime}"),
-        ("memory", f"{format_size(used)} of {format_size(capacity)} ({used / capacity:.0%})"),
+        title,
+        ("memory", _fullness(stats)),
         ("reserved", format_size(stats["reserved_bytes"])),
+        *_disk_rows(stats),
         ("keys", f"{stats['keys']:,} of {stats['max_keys']:,}"),
         ("clients", f"{stats['clients']:,}"),
         ("gets", _hits(stats["hits"], stats["hits"] + stats["misses"])),
@@ -36,8 +108,47 @@ def status(address: AddressOption = None, as_json: JsonOption = False) -> None:
         ),
         ("dropped", f"{stats['evictions']:,} evicted, {stats['expirations']:,} expired"),
         ("checksums", f"{stats['checksum_failures']:,} failed"),
+        *rates,
     ]
     print_table(rows, text_columns=2)
+    if members:
+        _show_members(members)
+
+
+def _disk_rows(stats: Figures) -> list[tuple[str, str]]:
+    if not (disk := stats.get("disk")):
+        return []
+    return [
+        ("disk", f"{_fullness(disk)}, {disk['keys']:,} keys, {stats['disk_hits']:,} hits, {disk['errors']:,} errors"),
+        ("spills", f"{disk['spills']:,} written, {disk['spills_dropped']:,} dropped"),
+    ]
+
+
+def _show_members(members: list[Figures]) -> None:
+    total = sum(member["weight"] for member in members)
+    rows: list[tuple[str, ...]] = [("NODE", "VERSION", "SHARE", "UP", "MEMORY", "DISK", "KEYS", "HITS", "CLIENTS")]
+    for member in members:
+        stats, share = member["stats"], f"{member['weight'] / total:.1%}"
+        if not stats:
+            rows.append((member["address"], "-", share, "down", *"-----"))
+            continue
+        disk = _fullness(stats["disk"]) if "disk" in stats else "-"
+        counts = (f"{stats[field]:,}" for field in ("keys", "hits", "clients"))
+        rows.append((member["address"], stats["version"], share, _uptime(stats), _fullness(stats), disk, *counts))
+    print()
+    print_table(rows, text_columns=2)
+    for member in members:
+        if member["error"]:
+            print(f"error: {member['error']}", file=sys.stderr)
+
+
+def _uptime(stats: Figures) -> str:
+    return str(datetime.timedelta(seconds=int(stats["uptime_seconds"])))
+
+
+def _fullness(tier: Figures) -> str:
+    used, capacity = tier["used_bytes"], tier["capacity_bytes"]
+    return f"{format_size(used)} of {format_size(capacity)} ({used / capacity:.0%})"
 
 
 def _hits(hits: int, keys: int) -> str:

@@ -26,11 +26,6 @@ def parse_address(text: str, *, name: str = "The address", any_port: bool = Fals
     return address
 
 
-def parse_cache_address(text: str) -> Address:
-    if not isinstance(text, str):
-        raise TypeError(f"The address is a str like '127.0.0.1:7411', not {type(text).__name__}.")
-    if not text.strip().startswith("etcd://"):
-        nodes = {parse_address(part) for part in text.split(",") if part.strip()}
-        if len(nodes) < 2:
-            return nodes.pop() if nodes else parse_address(text)
-    raise UsageError(f"The address {text!r} names a cluster, and this release reaches one node. Give its HOST:PORT.")
+def is_wildcard(host: str) -> bool:
+    """Whether it stands for every address, as 0.0.0.0 and :: do."""
+    return re.fullmatch(r"[0.:]+", host) is not None

@@ -12,6 +12,7 @@ import socket
 import sys
 import traceback
 
+from tensorway.node.sync_tally import Tally
 from tensorway.sync import agent
 from tensorway.sync.channel import PREAMBLE, frame
 from tensorway.sync.messages import Failed
@@ -20,7 +21,7 @@ MAX_SESSIONS = 256
 
 
 def main() -> None:
-    allowed = [os.fsencode(folder) for folder in sys.argv[1:]]
+    tally, allowed = Tally(int(sys.argv[1])), [os.fsencode(folder) for folder in sys.argv[2:]]
     for module in ("kernel", "receiver", "removal"):
         importlib.import_module(f"tensorway.sync.{module}")
     gc.freeze()
@@ -42,7 +43,7 @@ def main() -> None:
             elif pid := os.fork():
                 sessions.add(pid)
             else:
-                _run_session(line, fds[0], allowed)
+                _run_session(line, fds[0], allowed, tally)
         os.close(fds[0])
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
     # A sync is safe against this at any moment.
@@ -51,10 +52,13 @@ def main() -> None:
             os.kill(pid, signal.SIGKILL)
 
 
-def _run_session(line: socket.socket, fd: int, allowed: list[bytes]) -> None:
+def _run_session(line: socket.socket, fd: int, allowed: list[bytes], tally: Tally) -> None:
     try:
         line.close()
+        connection = socket.socket(fileno=os.dup(fd))
         agent.serve_in_node(fd, allowed)
+        with contextlib.suppress(OSError):
+            tally.add(connection)
     except BaseException:
         traceback.print_exc()
     finally:

@@ -11,6 +11,7 @@ import msgspec
 
 from tensorway.errors import UsageError
 from tensorway.net.acceptor import Guest
+from tensorway.node.sync_tally import Tally
 
 # The cache's clients name no service.
 _GREETING = msgspec.msgpack.encode({"service": "sync"})
@@ -30,6 +31,7 @@ def check_folders(folders: Sequence[Path]) -> list[str]:
 class SyncService:
     def __init__(self, folders: Sequence[str]) -> None:
         self._folders = folders
+        self._tally = Tally(os.memfd_create("tensorway-sync"))
         self._host: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         if folders:
             self._start_host()
@@ -47,6 +49,10 @@ class SyncService:
             pass  # The client sees the connection close.
         guest.socket.close()
 
+    def traffic(self) -> tuple[int, int, int]:
+        """Sessions that have ended, and the bytes that they received and sent."""
+        return self._tally.read()
+
     def stop(self) -> None:
         if self._host:
             process, line = self._host
@@ -62,7 +68,8 @@ class SyncService:
         line, far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with far_end:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tensorway.node.sync_host", *self._folders],
+                [sys.executable, "-P", "-m", "tensorway.node.sync_host", str(self._tally.fd), *self._folders],
+                pass_fds=[self._tally.fd],
                 stdin=far_end.fileno(),
                 stdout=subprocess.DEVNULL,
                 process_group=0,

@@ -49,7 +49,7 @@ class RemoteReader:
         ]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        cache = self._cache and (self._cache._link.address, self._cache._namespace.decode())
+        cache = self._cache and (self._cache.address, self._cache.namespace)
         return _reconnect, (self._shards, self._checksums, cache)
 
     def read(self, places: Places) -> list[bytes]:
@@ -118,7 +118,7 @@ def _merge(fields: Sequence[_Field]) -> Iterator[_Request]:
         yield _Request(run[0].shard, run[0].offset, end, run)
 
 
-def _reconnect(shards: Sequence[Shard], checksums: Numbers, cache: tuple[Any, str] | None) -> RemoteReader:
+def _reconnect(shards: Sequence[Shard], checksums: Numbers, cache: tuple[str, str] | None) -> RemoteReader:
     with contextlib.suppress(UnavailableError):
-        return RemoteReader(shards, checksums, connect(str(cache[0]), namespace=cache[1]) if cache else None)
+        return RemoteReader(shards, checksums, connect(cache[0], namespace=cache[1]) if cache else None)
     return RemoteReader(shards, checksums, None)

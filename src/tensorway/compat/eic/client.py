@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import starmap
 
 from tensorway.cache.client import Cache, encode_namespace
-from tensorway.cache.link import Link
+from tensorway.cache.nodes import reach
 from tensorway.cache.raw_memory import at_address
 from tensorway.cache.results import Results, Status
 from tensorway.compat.eic import managed
@@ -60,7 +60,7 @@ class Client:
             encode_namespace(cache_namespace(instance, flags.namespace))
             token = read_token(flags.token_file) if flags.token_file else None
             rdma = option.transport_type in (TransportType.TRANSPORT_RDMA, TransportType.TRANSPORT_GDR)
-            link = Link(
+            link = reach(
                 address, transport=flags.transport, timeout=flags.timeout_seconds, token=token, prefers_ucx=rdma
             )
         except TensorwayError as error:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorway.cache.link import TRANSPORTS
+from tensorway.cache.nodes import TRANSPORTS
 from tensorway.errors import UsageError
 from tensorway.units import MIB
 

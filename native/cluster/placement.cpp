@@ -1,0 +1,41 @@
+#include "cluster/placement.h"
+
+#include <cmath>
+
+namespace tensorway {
+namespace {
+
+// The finaliser of SplitMix64.
+u64 mix(u64 x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+}  // namespace
+
+Placement::Placement(const std::vector<Member>& members) {
+  for (auto [id, weight] : members) {
+    if (weight == 0) fail(EINVAL, "a member has no weight");
+    ids_.push_back(mix(id));
+    per_weight_.push_back(1.0 / weight);
+  }
+  if (ids_.empty()) fail(EINVAL, "a cluster has no members");
+}
+
+// Each member draws a waiting time, exponential at the rate of its weight, and the shortest wins.
+u32 Placement::owner(u32 hash) const {
+  const u64 key = mix(hash + 0x9e3779b97f4a7c15);
+  double shortest = INFINITY;
+  u32 owner = 0;
+  for (u32 number = 0; number < ids_.size(); ++number) {
+    double draw = double(std::int64_t(mix(key ^ ids_[number]) >> 11)) * 0x1p-53;
+    // The time is no less than this, which spares nearly all of them the logarithm.
+    if (draw * per_weight_[number] > shortest) continue;
+    double time = -std::log1p(-draw) * per_weight_[number];
+    if (time < shortest || (time == shortest && ids_[number] < ids_[owner])) shortest = time, owner = number;
+  }
+  return owner;
+}
+
+}  // namespace tensorway

@@ -1,0 +1,29 @@
+// Moves values between the arena and the disk file. The file is a header, which Python keeps, and then bare values:
+// their names and checksums are in the index.
+#pragma once
+
+#include "store/table.h"
+
+namespace tensorway {
+
+constexpr u64 kDiskHeaderBytes = 4 * kKiB;
+
+class DiskFile {
+ public:
+  DiskFile(int fd, const MemoryFile& file) : fd_(fd), file_(file) {}
+
+  // Each returns an errno for each transfer, or zero. Values that lie together on disk share a system call.
+  std::vector<int> write(std::span<const Table::Transfer> transfers);
+  std::vector<int> read(std::span<const Table::Transfer> transfers) const;
+  // How far the values reach that have been written, by this node or an earlier one.
+  u64 used_bytes() const;
+  int flush() const;
+
+  std::atomic<u64> writes = 0, written_bytes = 0;
+
+ private:
+  const int fd_;
+  const MemoryFile& file_;
+};
+
+}  // namespace tensorway

@@ -1,0 +1,1 @@
+"""Who the members of a cluster are, and which of them owns a key."""
