@@ -65,11 +65,11 @@ def queries(folder: Path, urls: list[str]) -> None:
     sizes = (1000, 100_000)
     ledgers = [registered(each) for each in urls or [f"{folder}/{size}.sqlite" for size in sizes]]
     rows = [["command", *(f"s with {size:,} runs" for size in sizes), "ratio"]]
-    times = [
-        time_import(ledger, folder / "runs.csv", csv_lines, size)[0]
-        for ledger, size in zip(ledgers, sizes, strict=True)
+    imported = [
+        time_import(ledger, folder / "runs.csv", csv_lines, size) for ledger, size in zip(ledgers, sizes, strict=True)
     ]
-    rows.append(["import of that CSV", *(f"{each:.2f}" for each in times), f"{times[1] / times[0]:.2f}"])
+    for name, (small, large) in zip(["import of that CSV", "its peak MiB"], zip(*imported, strict=True), strict=True):
+        rows.append([name, f"{small:.2f}", f"{large:.2f}", f"{large / small:.2f}"])
     for arguments in (["list"], ["list", "--model", "llama"], ["check"]):
         rounds = [[command(ledger, *arguments)[0] for ledger in ledgers] for _ in range(ROUNDS)]
         small, large = map(statistics.median, zip(*rounds, strict=True))

@@ -1,4 +1,5 @@
 import json
+import os
 import random
 
 import pytest
@@ -126,6 +127,18 @@ def test_a_metric_is_found_by_the_name_that_stored_it(register, cli):
     assert "For 41%, write 0.41" in cli("record", *IDS, "--chips", 8, "--metric", "MFU=41").err
     ledger.write([run(named_metrics={"MFU": value}) for value in (41, 41, 41, 30)])
     assert cli("check", "--metric", "MFU").code == 3
+
+
+def test_a_verdict_survives_an_ascii_terminal(register):
+    register().write(nightly([0.4, 0.4, 0.4, 0.3], name="café"))
+    result = support.run("runs", "check", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (result.returncode, "caf\\xe9-3" in result.stdout) == (3, True), result.stderr
+
+
+def test_a_chip_has_the_memory_that_its_name_gives(cli):
+    cli("register", "hardware", "a100-40gb")
+    cli("register", "hardware", "dgx", "--chip", "DGX A100 640GB")
+    assert [each.memory for each in Ledger().query(HardwareInfo)] == [40, 80]
 
 
 def test_changes_gives_the_commits_and_the_levels(ledger, cli):

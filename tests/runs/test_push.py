@@ -9,6 +9,7 @@ from runs.rows import KEYWORDS, run
 
 from tensorway import MissingExtraError, UsageError
 from tensorway.runs import BigQuery, Ledger, ModelInfo, Run, write_run
+from tensorway.runs.bigquery import Dataset
 
 
 @pytest.fixture
@@ -52,6 +53,21 @@ def test_places_stay_apart_with_and_without_a_redirect(register, service, config
         for place, options in zip(places, [{}, {"is_test": True}, {"place": "my.data"}], strict=True):
             register(**options).write([run(place)])
         assert [service.ids(f"{place}.run_summary") for place in places] == [[place] for place in places]
+
+
+def test_a_write_during_a_push_stays_in_the_outbox(ledger, pusher, service, monkeypatch):
+    insert = Dataset.insert
+
+    def insert_after_a_write(*arguments):
+        monkeypatch.setattr(Dataset, "insert", insert)
+        ledger.write([ModelInfo("second", "", "", 1, "ci"), ModelInfo("first", "changed", "", 1, "ci")])
+        return insert(*arguments)
+
+    ledger.write([ModelInfo("first", "", "", 1, "ci")])
+    monkeypatch.setattr(Dataset, "insert", insert_after_a_write)
+    pusher.push()
+    pusher.push()
+    assert "second" in [row["model_id"] for row in service.rows["team.bench.model_info"]]
 
 
 def test_requests_stay_within_the_limits(ledger, pusher, service):

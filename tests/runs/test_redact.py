@@ -115,10 +115,12 @@ def test_no_secret_reaches_the_file(register, home, monkeypatch):
     ledger = register()
     for name, value in SECRETS.items():
         monkeypatch.setenv(name, value)
-    for environment in (os.environ, str(os.environ)):
+    for environment in (os.environ, os.environb, str(os.environ)):
         run_id = write_run(**KEYWORDS, env_variables=environment, comment=SECRETS["REMOTE"], xla_flags=SECRETS["ARGS"])
         assert "WANDB_API_KEY" in ledger.get(run_id).configs_env
     assert b"leak" not in (home / "runs.sqlite").read_bytes()
+    with pytest.raises(ValueError, match=r"env_variables\) is a dict, which is over"):
+        write_run(**KEYWORDS, env_variables={"A_TOKEN": "leak", "B": "b" * 5_000_000})
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)

@@ -22,6 +22,7 @@ class Chip:
 
 # The first match wins.
 CHIPS = (
+    Chip("A100 40GB", r"a100\b.*\b40 ?gb?", 312, 40),
     Chip("A100", r"a100", 312, 80),
     Chip("H100 PCIe", r"h100\b.*\bpcie", 756, 80, fp8_tflops=1513),
     Chip("H100 SXM", r"h100(?!.*\bnvl)", 989, 80, fp8_tflops=1978),

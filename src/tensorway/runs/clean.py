@@ -60,7 +60,9 @@ def clean_row(table: Table, given: Mapping[str, Any]) -> Any:
         try:
             values[name] = convert(name, table.columns[name], value)
         except _BadValueError as problem:
-            problems.append(f"{_label(name)} is {reprlib.repr(value)}, {problem}")
+            # Errors end up in CI's logs.
+            shown = f"a {type(value).__name__}" if name == "configs_env" else reprlib.repr(value)
+            problems.append(f"{_label(name)} is {shown}, {problem}")
     for name in _NEEDED_IN_A_RUN if table is RUNS else (table.key,):
         if values.get(name) is None or (isinstance(values[name], str) and not values[name]):
             problems.append(f"{_label(name)} is missing.")
@@ -110,16 +112,22 @@ def _text(value: object) -> str:
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = dataclasses.asdict(value)
-    if isinstance(value, Mapping | list | tuple):
+    if isinstance(value, Mapping):
+        value = {_decoded(key): _decoded(each) for key, each in value.items()}
+    if isinstance(value, dict | list | tuple):
         try:
-            value = json.dumps(dict(value) if isinstance(value, Mapping) else value, default=str, ensure_ascii=False)
+            value = json.dumps(value, default=str, ensure_ascii=False)
         except (TypeError, ValueError) as error:
             raise _BadValueError(f"which JSON cannot hold ({error}).") from None
-    text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+    text = str(_decoded(value))
     if len(text) > MAX_TEXT_CHARACTERS:
         raise _BadValueError(f"which is over {format_size(MAX_TEXT_CHARACTERS)}. Store a link to it instead.")
     # PostgreSQL holds no NUL, and UTF-8 none of the surrogates that os.environ has for stray bytes.
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\u0000")
+
+
+def _decoded(value: object) -> object:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
 
 
 def _identifier(value: object) -> str:

@@ -196,7 +196,7 @@ class Store:
                 if missing := wanted - registered:
                     unknown[table] = sorted(missing), registered
         if unknown:
-            raise unknown_ids(unknown, self.place)
+            raise unknown_ids(unknown, self.place, self.name)
 
 
 def _differences(table: Table, old: Row, new: Row) -> list[str]:

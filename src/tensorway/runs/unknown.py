@@ -9,9 +9,11 @@ from tensorway.runs.schema import REAL, TEST, Place, Table
 from tensorway.runs.text import plain
 
 
-def unknown_ids(unknown: Mapping[Table, tuple[Sequence[str], Collection[str]]], place: Place) -> UnknownIdError:
+def unknown_ids(
+    unknown: Mapping[Table, tuple[Sequence[str], Collection[str]]], place: Place, ledger: str
+) -> UnknownIdError:
     """`unknown` holds, for each table, the ids that it lacks and those that it has."""
-    lines = ["Nothing was stored, since these ids are not registered:"]
+    lines = [f"Nothing was stored, since these ids are not registered in {plain(ledger)}:"]
     for table, (missing, registered) in unknown.items():
         lines += [f"  {describe_unknown(table, each, registered, place)}" for each in missing]
     return UnknownIdError("\n".join(lines))

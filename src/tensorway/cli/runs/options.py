@@ -6,6 +6,8 @@ function makes of the options. Typer has no such thing, so `with_options` rewrit
 
 import functools
 import inspect
+import io
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -126,6 +128,9 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
+        # In an ASCII locale, an accent in an id must not cost CI its exit code.
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         made = {name: _GROUPS[name](**{key: arguments.pop(key) for key in keys}) for name, keys in groups.items()}
         command(**made, **arguments)
 
