@@ -8,9 +8,12 @@ import os
 import random
 import resource
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -20,6 +23,7 @@ from sync.trees import WORK, litter, make, names, noise, patch, set_mtime, snaps
 import tensorway
 from support import KIB, MIB, eventually, pause
 from tensorway.sync import SyncError, blocks, coordinator, kernel, mounts, places, reading, sender, sync_dir
+from tensorway.sync.channel import Channel
 from tensorway.sync.locations import parse_location
 from tensorway.sync.messages import Options
 
@@ -46,6 +50,84 @@ def test_an_interrupted_file_is_resumed(file_node, source, target, tmp_path, ato
     patch(source / "b/large", 0, b"changed meanwhile")
     assert sync_dir(source, file_node.at(target), atomic=atomic, fsync=False)["bytes_sent"] < 5 * MIB
     assert (snapshot(target), litter(tmp_path)) == (snapshot(source), [])
+
+
+def test_links_and_full_folders_are_replaced_only_once_all_else_has_arrived(file_node, source, target):
+    make(target, {"step_1/w": "1", "latest": Path("step_1"), "model/w": "old", "weights": "old", "state/w": "old"})
+    make(source, {"step_2/w": noise(1, 4 * MIB), "state": "a file now", "weights": Path("step_2/w")})
+    make(source, {"latest": Path("step_2"), "model": Path("step_2")})
+    before = snapshot(target)
+    with Link(file_node, cut_after(2 * MIB)) as link, pytest.raises(SyncError):
+        sync_dir(source, link.at(target), delete=True, fsync=False)
+    assert snapshot(target).items() >= before.items()
+    sync_dir(source, file_node.at(target), delete=True)
+    assert snapshot(target) == snapshot(source)
+
+
+@pytest.mark.parametrize("command", ["rm", "sync"])
+def test_an_interrupt_stops_the_deleting(source, target, monkeypatch, command):
+    def interrupt(name, *, dir_fd):
+        unlink(name, dir_fd=dir_fd)
+        if name.startswith(b"old") and not hung_up.is_set():
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            hung_up.wait(60)
+
+    make(target, {f"old-{number}": "" for number in range(10)})
+    unlink, hang_up, hung_up = os.unlink, Channel.interrupt, threading.Event()
+    monkeypatch.setattr(Channel, "interrupt", lambda self: (hang_up(self), hung_up.set()))
+    run = {
+        "rm": lambda: coordinator.remove(parse_location(target), Options()),
+        "sync": lambda: sync_dir(make(source, {"new": None}), target, delete=True),
+    }[command]
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with monkeypatch.context() as patched:
+        patched.setattr(os, "unlink", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            run()
+    signal.signal(signal.SIGINT, handler)
+    assert len(list(target.glob("old-*"))) == 9
+
+
+@pytest.fixture
+def caseless(target, monkeypatch):
+    """Makes the target find a name in any case, and keep the spelling that it has, as SMB and exFAT do."""
+
+    def stored(name, folder):
+        if folder is None or not Path(f"/proc/self/fd/{folder}").readlink().is_relative_to(target):
+            return name
+        listed = map(os.fsencode, os.listdir(f"/proc/self/fd/{folder}"))  # noqa: PTH208
+        return next((each for each in listed if each.lower() == os.fsencode(name).lower()), name)
+
+    def blind(call):
+        return lambda name, *rest, dir_fd=None, **more: call(stored(name, dir_fd), *rest, dir_fd=dir_fd, **more)
+
+    rename = os.rename
+    for call in ("access", "lstat", "open"):
+        monkeypatch.setattr(os, call, blind(getattr(os, call)))
+    monkeypatch.setattr(os, "rename", lambda old, new, **at: rename(old, stored(new, at["dst_dir_fd"]), **at))
+    return target
+
+
+def test_delete_spares_what_a_target_that_ignores_case_spells_otherwise(source, caseless):
+    make(source, {"Model.bin": "newer", "readme": "newer", "Data/a": "newer"})
+    make(caseless, {"model.bin": "old", "README": "old", "DATA/A": "old", "DATA/extra": "e"})
+    assert sync_dir(source, caseless, delete=True, fsync=False)["files_deleted"] == 1
+    assert [(caseless / name).read_text() for name in ("model.bin", "README", "DATA/A")] == ["newer"] * 3
+
+
+def test_a_folder_of_names_that_all_changed_case_is_not_listed_once_for_each(source, target, monkeypatch):
+    make(source, {f"img-{number}": "" for number in range(50)})
+    make(target, {f"IMG-{number}": "" for number in range(50)})
+    scandir, scans = os.scandir, []
+    monkeypatch.setattr(os, "scandir", lambda folder: scans.append(folder) or scandir(folder))
+    assert sync_dir(source, target, delete=True, fsync=False)["files_deleted"] == 50
+    assert len(scans) < 20
+
+
+@pytest.mark.parametrize("twin", ["Name", "NAME/inner"])
+def test_two_spellings_of_a_name_are_refused_where_case_is_ignored(source, caseless, twin):
+    with pytest.raises(SyncError, match=r"ignores the case of names.*Rename one"):
+        sync_dir(make(source, {"name": "one", twin: "other"}), caseless, fsync=False)
 
 
 def test_a_hole_replaces_what_an_interrupted_sync_left_there(file_node, source, target):
@@ -139,22 +221,31 @@ def test_a_write_through_a_mapping_is_noticed_though_it_moves_no_time(source):
         assert not file.is_steady()
 
 
-def test_everything_is_flushed_before_it_takes_its_name(source, target, monkeypatch):
+@pytest.mark.parametrize(("count", "kind"), [(1, b"ext4"), (40, b"ext4"), (40, b"fuse")])
+def test_everything_is_flushed_before_it_takes_its_name(source, target, monkeypatch, count, kind):
+    def note_syncfs(fd):
+        calls.append("syncfs")
+        flushed.update(path.lstat().st_ino for path in [target, *target.rglob("*")])
+
     def note_fsync(fd):
-        fsync(fd)
+        calls.append("fsync")
         flushed.add(os.fstat(fd).st_ino)
 
     def check_rename(old, new, *, src_dir_fd, dst_dir_fd):
-        assert os.lstat(old, dir_fd=src_dir_fd).st_ino in flushed
+        assert src_dir_fd == dst_dir_fd or os.lstat(old, dir_fd=src_dir_fd).st_ino in flushed
         flushed.discard(os.fstat(dst_dir_fd).st_ino)
         rename(old, new, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
 
     make(source, {"a": "a", "b": "b", "d/large": noise(1, MIB), "d/e/c": "c"})
-    fsync, rename, flushed = os.fsync, os.rename, set()
+    make(source, {f"{number}/file": bytes(number % 2 * 100 * KIB) for number in range(count)})
+    rename, flushed, calls = os.rename, set(), []
+    monkeypatch.setattr(mounts, "kind", lambda device: kind)
+    monkeypatch.setattr(kernel, "flush_file_system", note_syncfs)
     monkeypatch.setattr(os, "fsync", note_fsync)
     monkeypatch.setattr(os, "rename", check_rename)
     sync_dir(source, target)
     assert {path.stat().st_ino for path in [target.parent, target, *target.rglob("*")]} <= flushed
+    assert len(calls) < 10 if (count, kind) == (40, b"ext4") else "syncfs" not in calls
     flushed.clear()
     monkeypatch.setattr(os, "rename", rename)
     sync_dir(source, target / "again", fsync=False)

@@ -156,6 +156,13 @@ def test_nothing_is_deleted_without_delete_and_excludes_protect(sync, source, ta
     assert names(target) == ["d", "d/wanted.log", "gone", "gone/b.log", "keep", "tmp", "tmp/mine"]
 
 
+def test_delete_tells_spellings_apart_where_the_target_does(sync, source, target):
+    make(source, {"Model": "new", "both": "1", "BOTH": "2", "\u00e9": "new"})
+    make(target, {"model": "old", "mODEL": "old", "MODEL": "old", "e\u0301": "old"})
+    assert sync(delete=True)["files_deleted"] == 4
+    assert snapshot(target) == snapshot(source)
+
+
 @pytest.mark.parametrize("files", [None, {}, {"only.tmp": "x"}], ids=["missing", "empty", "all excluded"])
 def test_delete_refuses_a_source_with_nothing_in_it(sync, source, target, files):
     if files is not None:

@@ -42,7 +42,7 @@ def serve(channel: Channel, rights: Rights) -> None:
             else:
                 from tensorway.sync.removal import remove_path
 
-                channel.say_last(messages.Removed(remove_path(request.path, rights.allowed)))
+                channel.say_last(messages.Removed(remove_path(request.path, rights.allowed, channel.check_alive)))
         except PeerFailedError:
             pass
         except (TensorwayError, OSError) as error:

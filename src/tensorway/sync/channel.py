@@ -110,6 +110,11 @@ class Channel:
         if self._ended or (self.witness and self.witness.has_hung_up()):
             raise self._hung_up()
 
+    def check_alive(self) -> None:
+        """Raises if the peer has hung up, and otherwise reads nothing."""
+        if self.has_hung_up():
+            self.check()
+
     def has_hung_up(self) -> bool:
         return bool(self._poll({self._read_fd: select.POLLRDHUP}, 0))
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import xxhash
 
-from tensorway.sync import blocks, folders, messages
+from tensorway.sync import blocks, folders, kernel, messages
 from tensorway.sync.channel import Channel
 from tensorway.sync.messages import PIECE_BYTES, Begin, Outcome
 from tensorway.sync.target import PARTIAL_SUFFIX
@@ -61,8 +61,6 @@ class Partial:
             if on_ready:
                 on_ready(self._gaps[0][0] if self._gaps else self._position)
             if flush and self._position - written_back >= _WRITE_BACK_BYTES:
-                from tensorway.sync import kernel
-
                 kernel.start_writing(self._fd)
                 written_back = self._position
         if message.steady:

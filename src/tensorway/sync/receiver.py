@@ -31,7 +31,7 @@ class _BusyError(Exception):
 def receive(target: Target, channel: Channel, options: Options, order: messages.Receive, connect: Connect) -> Done:
     """A failure of the target is in the result. Raises LostError or PeerFailedError for one of the sender."""
     outcome, notes, onward = Outcome(), messages.Notes(), []
-    writer = Writer(target, options, outcome)
+    writer = Writer(target, options, outcome, channel.check_alive)
     relay = Relay(order.route, target, connect) if order.route else None
     resumable = True
     try:
@@ -104,6 +104,7 @@ class _Receiver:
             message = self._channel.receive()
         if self._awaited:
             raise self._channel.violation("Finish before all its files")
+        self._writer.place_waiting()
         if self._relay:
             self._relay.end(message.notes)
         if self._outcome.complete and not message.notes.problem:
@@ -117,12 +118,8 @@ class _Receiver:
         if not self._queued:
             self._queued = True
             self._channel.send(messages.Queued())
-        self._check_sender()
+        self._channel.check_alive()
         time.sleep(_QUEUE_POLL_SECONDS)
-
-    def _check_sender(self) -> None:
-        if self._channel.has_hung_up():
-            self._channel.check()
 
     def _check_names(self, listing: Listing) -> None:
         above, slash, own = listing.folder.rpartition(b"/")
@@ -194,7 +191,7 @@ class _Receiver:
                 # A copy that tar or scp made has lost the fraction of its second, so only its content can tell.
                 if self._options.checksum or found.st_mtime_ns == entry.mtime_ns // 10**9 * 10**9:
                     with closing(os.open(entry.name, folders.READ, dir_fd=self._writer.folder(folder))) as fd:
-                        wants.digests[index] = blocks.file_digest(fd, entry.size, self._check_sender)
+                        wants.digests[index] = blocks.file_digest(fd, entry.size, self._channel.check_alive)
         wants.indexes.append(index)
         if entry.size <= SMALL_BYTES or self._options.dry_run:
             return
@@ -214,7 +211,7 @@ class _Receiver:
         elif found and stat.S_ISDIR(found.st_mode):
             self._writer.check_replaceable(path)
         if not self._options.dry_run:
-            self._writer.write_link(folder, entry)
+            self._writer.write_link(folder, entry, replaces=found is not None)
         elif len(self._outcome.would_send) < messages.MAX_NAMED:
             self._outcome.would_send.append(path)
 
@@ -225,6 +222,7 @@ class _Receiver:
 
     def _settle(self, delivery: Delivery, results: dict[int, Entry | None]) -> None:
         if self._relay:
+            self._writer.place_waiting()  # The relay opens files by their names.
             self._relay.settle(delivery, results)
         else:
             delivery.awaited.difference_update(results)
@@ -281,11 +279,7 @@ class _Receiver:
             if not Partial(fd, basis, begin, self._channel, self._outcome).fill(flush=flush, on_ready=on_ready):
                 return
             folders.stamp(fd, begin.mode & FILE_MODE, begin.mtime_ns)
-            if flush:
-                os.fsync(fd)
-            else:
-                os.close(os.dup(fd))  # NFS reports a full disk only on a flush or a close.
-            self._writer.place_partial(folder, partial, name)
+            self._writer.place_partial(folder, partial, name, fd)
             self._accepted_bytes += begin.size
             self._outcome.files_sent += 1
             self._settle(delivery, {begin.index: Entry(name, begin.mode, begin.size, begin.mtime_ns)})

@@ -4,13 +4,17 @@ import contextlib
 import os
 import stat
 import time
+from collections.abc import Callable
 
 from tensorway.sync import folders, places, target
 from tensorway.sync.errors import SyncError, explain, printable
 
 
-def remove_path(path: bytes, allowed: places.Allowed) -> bool:
-    """Returns whether something was there. A link goes itself, and what it leads to stays."""
+def remove_path(path: bytes, allowed: places.Allowed, check: Callable[[], None] = lambda: None) -> bool:
+    """Returns whether something was there. A link goes itself, and what it leads to stays.
+
+    `check` raises once whoever asked has gone, so that an interrupt stops the removal.
+    """
     above, name = os.path.split(path.rstrip(b"/"))
     if name in (b"", b".", b"..") or b"\0" in name:
         raise SyncError(f"'{printable(path)}' does not end in a name. Name the file or folder to remove.")
@@ -25,8 +29,8 @@ def remove_path(path: bytes, allowed: places.Allowed) -> bool:
     try:
         with contextlib.ExitStack() as held:
             parent = held.enter_context(folders.closing(folders.open_real(above, folders.STEP)))
-            found = _take_turn(parent, name, held)
-            folders.remove(parent, name)
+            found = _take_turn(parent, name, held, check)
+            folders.remove(parent, name, note=lambda path: check())
             target.clear_beside(parent, name)
             return found
     except (FileNotFoundError, NotADirectoryError) as error:
@@ -37,10 +41,14 @@ def remove_path(path: bytes, allowed: places.Allowed) -> bool:
         raise explain(error, "remove", path) from None
 
 
-def _take_turn(parent: int, name: bytes, held: contextlib.ExitStack) -> bool:
+def _take_turn(parent: int, name: bytes, held: contextlib.ExitStack, check: Callable[[], None]) -> bool:
+    def wait() -> None:
+        check()
+        time.sleep(0.02)
+
     while (found := folders.look(parent, name)) and stat.S_ISDIR(found.st_mode):
         fd = held.enter_context(folders.closing(folders.open_writable(parent, name)))
-        target.take_lock(fd, lambda: time.sleep(0.02), held)
+        target.take_lock(fd, wait, held)
         if target.is_named(fd, parent, name):
             break
     return found is not None

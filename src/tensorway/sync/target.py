@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import xxhash
 
-from tensorway.sync import folders, mounts, places
+from tensorway.sync import folders, kernel, mounts, places
 from tensorway.sync.errors import SyncError, printable
 from tensorway.sync.folders import closing
 from tensorway.sync.messages import WORK_NAME, Options
@@ -68,10 +68,11 @@ class Target:
             return os.fstat(fd).st_mtime_ns
         return mtime_ns
 
+    def ignores_case(self) -> bool:
+        return self.work >= 0 and folders.look(self.work, _LOCK.upper()) is not None
+
     def commit(self, mtime_ns: int | None, *, flush_all: bool) -> None:
         """`flush_all` covers the files that were there already, which an earlier sync may have left unflushed."""
-        from tensorway.sync import kernel
-
         atomic, fsync = self._options.atomic, self._options.fsync
         if not atomic:
             self._clear_work()
@@ -135,8 +136,6 @@ class Target:
             os.close(folders.open_writable(self.root, b""))
 
     def _check_exchange(self) -> None:
-        from tensorway.sync import kernel
-
         for name in (b"a", b"b"):
             os.mkdir(name, dir_fd=self.work)
         try:

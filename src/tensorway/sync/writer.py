@@ -5,47 +5,40 @@ import errno
 import itertools
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable
 
-from tensorway.sync import excludes, folders
+from tensorway.sync import excludes, flushing, folders
 from tensorway.sync.errors import SyncError, printable
 from tensorway.sync.folders import closing, join
-from tensorway.sync.messages import MAX_NAMED, WORK_NAME, Entry, Listing, Options, Outcome, SmallFile
+from tensorway.sync.messages import MAX_NAMED, PIECE_BYTES, WORK_NAME, Entry, Listing, Options, Outcome, SmallFile
+from tensorway.sync.names import NameSet, SourceNames, fold
 from tensorway.sync.target import Target
 
 # Owners are not kept, so a set-user-ID bit would hand out the receiver's rights.
 FILE_MODE = 0o1777
-_FLUSHERS = 16
-_BUCKETS = 4096
-
-
-class NameSet:
-    """Takes 8 bytes for each path. A false match, at odds of 2**-40, only spares a file from deletion."""
-
-    def __init__(self) -> None:
-        self._buckets = [bytearray() for _ in range(_BUCKETS)]
-
-    def add(self, paths: Iterable[bytes]) -> None:
-        for code in map(hash, paths):
-            self._buckets[code % _BUCKETS] += code.to_bytes(8, signed=True)
-
-    def __contains__(self, path: bytes) -> bool:
-        code = hash(path)
-        return code.to_bytes(8, signed=True) in self._buckets[code % _BUCKETS]
+# Finished files wait for one flush until there are so many.
+_MAX_WAITING = 4096
+_MAX_WAITING_BYTES = 32 << 20
 
 
 class Writer:
-    def __init__(self, target: Target, options: Options, outcome: Outcome) -> None:
+    def __init__(self, target: Target, options: Options, outcome: Outcome, check: Callable[[], None]) -> None:
+        """`check` raises once the sender has gone."""
         self.at = b""  # the path in hand, for an error to name
         self._target, self._options, self._outcome = target, options, outcome
+        self._check = check
         self._protected = excludes.gitignore(options.exclude)
         self._folders: dict[bytes, tuple[int, int | None]] = {}  # parents first
         self._changed: set[bytes] = set()
-        self._names = NameSet() if options.delete else None
+        self._names = SourceNames() if options.delete else None
         self._drafts = (b"%d" % number for number in itertools.count())
         self._unmasked: set[int] = set()  # the modes that a new file gets just as they are asked for
         self._open: dict[bytes, int] = {}
         self._fresh: bytes | None = None
+        self._folded: NameSet | None = None  # only for a target that ignores case
+        self._waiting: list[tuple[bytes, list[tuple[bytes, bytes]]]] = []  # not flushed yet
+        self._waiting_files = self._waiting_bytes = 0
+        self._last: list[tuple[bytes, bytes, bytes]] = []  # the folder, draft and name of what must come last
 
     def close(self) -> None:
         while self._open:
@@ -65,9 +58,10 @@ class Writer:
     def enter(self, listing: Listing) -> int | None:
         """Makes sure of the listing's folder. Returns it, or None if it cannot hold any of the entries yet."""
         path = self.at = listing.folder
-        if self._names is not None:
-            prefix = path + b"/" if path else b""
-            self._names.add([path, *(prefix + entry.name for entry in listing.entries)])
+        if not self._folders and self._target.ignores_case():
+            self._folded = NameSet()
+        if self._names is not None or self._folded is not None:
+            self._note_names(listing)
         if path not in self._folders:
             self._folders[path] = stat.S_IMODE(listing.mode), listing.mtime_ns
             if path and not self._options.dry_run:
@@ -111,25 +105,43 @@ class Writer:
         except OSError:
             self.at = join(listing.folder, entry.name if entry else b"")
             raise
-        if self._options.fsync:
-            self._flush_drafts([draft for draft, _ in drafts])
-        self.place(listing.folder, drafts)
+        self._place_when_flushed(listing.folder, drafts, sum([len(file.data) for file in files]))
 
-    def write_link(self, folder: bytes, entry: Entry) -> None:
+    def write_link(self, folder: bytes, entry: Entry, *, replaces: bool) -> None:
         draft, work = next(self._drafts), self._target.work
         os.symlink(entry.link, draft, dir_fd=work)
         with contextlib.suppress(OSError):
             os.utime(draft, ns=(entry.mtime_ns, entry.mtime_ns), dir_fd=work, follow_symlinks=False)
-        self.place(folder, [(draft, entry.name)])
+        if replaces:
+            # What it leads to may not be here yet, as when `latest` moves on to the next step.
+            self._last.append((folder, draft, entry.name))
+        else:
+            self._place(folder, [(draft, entry.name)])
 
-    def place_partial(self, folder: bytes, partial: bytes, name: bytes) -> None:
+    def place_partial(self, folder: bytes, partial: bytes, name: bytes, fd: int) -> None:
+        draft, work, size = next(self._drafts), self._target.work, os.fstat(fd).st_size
+        alone = self._options.fsync and size >= PIECE_BYTES
+        if alone:
+            os.fsync(fd)
+        else:
+            os.close(os.dup(fd))  # NFS reports a full disk only on a flush or a close.
         if self._options.atomic:
             # It keeps its first name until the exchange, so that a sync that is cut short need not send it again.
             with contextlib.suppress(PermissionError):
-                draft, work = next(self._drafts), self._target.work
                 os.link(partial, draft, src_dir_fd=work, dst_dir_fd=work)
-                partial = draft
-        self.place(folder, [(partial, name)])
+        if not folders.look(work, draft):
+            os.rename(partial, draft, src_dir_fd=work, dst_dir_fd=work)
+        if alone:
+            self._place(folder, [(draft, name)])
+        else:
+            self._place_when_flushed(folder, [(draft, name)], size)
+
+    def place_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        self._waiting_files = self._waiting_bytes = 0
+        flushing.flush_files(self._target.work, [draft for _, drafts in waiting for draft, _ in drafts])
+        for folder, drafts in waiting:
+            self._place(folder, drafts)
 
     def restamp(self, folder: bytes, entry: Entry) -> None:
         """Gives a file whose content is right its mode and mtime."""
@@ -143,31 +155,21 @@ class Writer:
             folders.copy_file(parent, entry.name, work, draft)
         with closing(os.open(draft or entry.name, folders.READ, dir_fd=work if draft else parent)) as fd:
             folders.stamp(fd, entry.mode & FILE_MODE, entry.mtime_ns)
-            if draft and self._options.fsync:
-                os.fsync(fd)
         if draft:
-            self.place(folder, [(draft, entry.name)])
-
-    def place(self, folder: bytes, drafts: list[tuple[bytes, bytes]]) -> None:
-        work, parent = self._target.work, self.folder(folder)
-        self._changed.add(folder)
-        for draft, name in drafts:
-            try:
-                os.rename(draft, name, src_dir_fd=work, dst_dir_fd=parent)
-            except OSError as error:
-                self.at = join(folder, name)
-                if error.errno == errno.EXDEV:
-                    self._place_across(parent, draft, name)
-                elif error.errno == errno.EISDIR:
-                    self._remove_folder(parent, name)
-                    os.rename(draft, name, src_dir_fd=work, dst_dir_fd=parent)
-                else:
-                    raise
+            self._place_when_flushed(folder, [(draft, entry.name)], found.st_size)
 
     def finish(self, *, flush_all: bool) -> None:
         """Deletes, now that everything else has arrived; then gives the folders their modes and mtimes."""
         root, dry_run = self._target.root, self._options.dry_run
+        if self._last:
+            self._flush_folders()
+        for folder, draft, name in self._last:
+            self.at = join(folder, name)
+            self._remove_folder(self.folder(folder), name)
+            self._place(folder, [(draft, name)], last=True)
         if self._names is not None and root >= 0:
+            # A power cut must not keep the deletions and lose the new names.
+            self._flush_folders()
             for path in self._folders:
                 self._prune(path, self._names)
         if dry_run:
@@ -179,9 +181,50 @@ class Writer:
                     found = os.fstat(fd)
                     if (stat.S_IMODE(found.st_mode), found.st_mtime_ns) != (mode, mtime_ns):
                         folders.stamp(fd, mode, mtime_ns)
-                    if self._options.fsync and path in self._changed:
-                        folders.flush_folder(fd)
+                        self._changed.add(path)
+        self._flush_folders()
         self._target.commit(self._folders[b""][1], flush_all=flush_all)
+
+    def _note_names(self, listing: Listing) -> None:
+        prefix = listing.folder + b"/" if listing.folder else b""
+        paths = [prefix + entry.name for entry in listing.entries]
+        if self._folded is not None:
+            own = [] if listing.folder in self._folders else [listing.folder]
+            for path in own + [path for path, entry in zip(paths, listing.entries, strict=True) if entry.mode]:
+                if (folded := fold(path)) in self._folded:
+                    raise SyncError(
+                        f"{printable(self._target.path)} ignores the case of names, and the source has "
+                        f"{printable(path)} in two spellings. Rename one, or --exclude it."
+                    )
+                self._folded.add([folded])
+        if self._names is not None:
+            self._names.add([*paths, listing.folder])
+
+    def _place_when_flushed(self, folder: bytes, drafts: list[tuple[bytes, bytes]], size: int) -> None:
+        if not self._options.fsync:
+            self._place(folder, drafts)
+            return
+        self._waiting.append((folder, drafts))
+        self._waiting_files += len(drafts)
+        self._waiting_bytes += size
+        if self._waiting_files >= _MAX_WAITING or self._waiting_bytes >= _MAX_WAITING_BYTES:
+            self.place_waiting()
+
+    def _place(self, folder: bytes, drafts: list[tuple[bytes, bytes]], *, last: bool = False) -> None:
+        work, parent = self._target.work, self.folder(folder)
+        self._changed.add(folder)
+        for draft, name in drafts:
+            try:
+                os.rename(draft, name, src_dir_fd=work, dst_dir_fd=parent)
+            except OSError as error:
+                self.at = join(folder, name)
+                if error.errno not in (errno.EXDEV, errno.EISDIR):
+                    raise
+                if not last and _is_folder(parent, name):
+                    # The folder may hold the only copy of what is still on its way under another name.
+                    self._last.append((folder, draft, name))
+                else:
+                    self._place_across(parent, draft, name)
 
     def _make_folder(self, path: bytes, mode: int) -> None:
         above, _, name = path.rpartition(b"/")
@@ -198,6 +241,8 @@ class Writer:
         self._fresh = path
 
     def _remove_folder(self, parent: int, name: bytes) -> None:
+        if not _is_folder(parent, name):
+            return
         if self._options.delete:
             folders.remove(self._target.root, self.at, spare=self._is_protected, note=self._note_deleted)
         with contextlib.suppress(FileNotFoundError):
@@ -213,48 +258,39 @@ class Writer:
             else:
                 folders.copy_file(work, draft, parent, landing)
                 if self._options.fsync:
-                    _flush_file(parent, landing)
-            if (found := folders.look(parent, name)) and stat.S_ISDIR(found.st_mode):
-                self._remove_folder(parent, name)
+                    flushing.flush_files(parent, [landing])
             os.rename(landing, name, src_dir_fd=parent, dst_dir_fd=parent)
         finally:
             folders.remove(parent, landing)
         os.unlink(draft, dir_fd=work)
 
-    def _flush_drafts(self, drafts: list[bytes]) -> None:
-        work = self._target.work
-        if len(drafts) == 1:
-            _flush_file(work, drafts[0])
-            return
-        from concurrent.futures import ThreadPoolExecutor
+    def _flush_folders(self) -> None:
+        changed, self._changed, self.at = self._changed, set(), b""
+        if self._options.fsync and not self._options.dry_run:
+            flushing.flush_folders(self._target.root, changed)
 
-        # Flushes that wait together share one commit of the journal.
-        with ThreadPoolExecutor(_FLUSHERS, "tensorway-sync-flush") as pool:
-            list(pool.map(_flush_file, itertools.repeat(work), drafts))
-
-    def _prune(self, folder: bytes, names: NameSet) -> None:
+    def _prune(self, folder: bytes, names: SourceNames) -> None:
         self.at, root, dry_run = folder, self._target.root, self._options.dry_run
         try:
             fd = folders.open_below(root, folder)
         except (FileNotFoundError, NotADirectoryError):
             return
         with closing(fd):
-            for name, _ in folders.scan(fd):
-                # Unfinished files here are this sync's, or those of one whose target lies within.
-                if (path := join(folder, name)) not in names and not name.startswith(WORK_NAME):
-                    self.at = path
-                    self._changed.add(folder)
-                    folders.remove(root, path, spare=self._is_protected, note=self._note_deleted, dry_run=dry_run)
+            for path in names.lacking(folder, fd):
+                self.at = path
+                self._changed.add(folder)
+                folders.remove(root, path, spare=self._is_protected, note=self._note_deleted, dry_run=dry_run)
 
     def _is_protected(self, path: bytes, is_folder: bool) -> bool:
         return bool(self._protected and self._protected(path, is_folder))
 
     def _note_deleted(self, path: bytes) -> None:
         self._outcome.files_deleted += 1
+        self._check()
         if self._options.dry_run and len(self._outcome.would_delete) < MAX_NAMED:
             self._outcome.would_delete.append(path)
 
 
-def _flush_file(folder: int, name: bytes) -> None:
-    with closing(os.open(name, folders.READ, dir_fd=folder)) as fd:
-        os.fsync(fd)
+def _is_folder(parent: int, name: bytes) -> bool:
+    found = folders.look(parent, name)
+    return found is not None and stat.S_ISDIR(found.st_mode)
