@@ -190,6 +190,43 @@ def test_both_forms_of_pth_load_by_default(decoded, is_zip):
     same(decoded("pth", torch_saved(value, _use_new_zipfile_serialization=is_zip)), value)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("form", ["pyd", "zip", "legacy"])
+def test_sparse_tensors_and_attributes_load_by_default(decoded, form):
+    dense = torch.eye(3) * 2
+    noted = [torch.ones(2), torch.nn.Parameter(torch.ones(2)), collections.OrderedDict(a=1)]
+    for each in noted:
+        each.note = GRID
+    value = [dense.to_sparse(), dense.to_sparse_csr(), *noted]
+    data = pickle.dumps(value) if form == "pyd" else torch_saved(value, _use_new_zipfile_serialization=form == "zip")
+    found = decoded("pyd" if form == "pyd" else "pth", data)
+    torch.testing.assert_close(found[:2], value[:2])
+    same(found[2:], noted)
+    same([each.note for each in found[2:]], [GRID] * 3)
+
+
+@pytest.mark.parametrize("trust", [False, True])
+def test_an_array_that_python_2_pickled_loads(decoded, trust):
+    data = (
+        b"\x80\x02}U\x04datacnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R(K\x01K\x02\x85"
+        b"cnumpy\ndtype\nU\x02u1K\x00K\x01\x87R(K\x03U\x01|NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb\x89"
+        b"U\x02\x01\xfftbs."
+    )
+    same(decoded("pkl", data, trust_pickle=trust), {"data": np.array([1, 255], np.uint8)})
+
+
+class Volume(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("value", "named"), [(torch.ones(1).as_subclass(Volume), "Volume"), ({torch.float32: 1}, "a dict's key")]
+)
+def test_what_is_refused_of_torch_is_named_with_the_remedy(decoded, value, named):
+    with pytest.raises(SampleError, match=f"{named}.*trust_pickle=True"):
+        decoded("pth", torch_saved(value))
+
+
 def test_a_pickled_tensor_takes_the_fast_path_and_lands_on_the_cpu(monkeypatch):
     monkeypatch.delattr(tensors, "_load_legacy")
     data = pickle.dumps(torch.arange(300.0))
@@ -229,6 +266,7 @@ def test_an_instance_is_refused_by_its_class(decoded, protocol):
         decoded("pkl", pickle.dumps(argparse.Namespace(a=1), protocol))
 
 
+ONE = torch.ones(1)
 LEGACY = {"_use_new_zipfile_serialization": False}
 REBUILD, (STORAGE, *_) = torch.ones(4).__reduce_ex__(2)
 RECONSTRUCT, EMPTY, _ = GRID.__reduce__()
@@ -247,6 +285,7 @@ DISGUISED_OBJECTS = Call(np.dtype, "O8", False, True, state=(3, "|", None, None,
         pickle.dumps(Call(REBUILD, STORAGE, 0, (3,), (1 << 62,), False, {})),
         pickle.dumps(Call(REBUILD, STORAGE, -1, (1,), (1,), False, {})),
         pickle.dumps(Call(REBUILD, STORAGE, 0, (4,), (1,), False, {}, state=(STORAGE, 0, (99,), (1,)))),
+        pickle.dumps(Call(torch._utils._rebuild_sparse_tensor, torch.sparse_coo, (torch.tensor([[9]]), ONE, (2,)))),
         pickle.dumps(Call(codecs.encode, "x", "rot13")),
         pickle.dumps(Call(set, range(10**12))),
         # Sets an attribute of what a name gives, which would outlast the pickle.

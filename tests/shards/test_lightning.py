@@ -121,14 +121,26 @@ def test_a_limit_on_batches_ends_the_epoch_also_after_a_resume(folder, tmp_path)
     assert labels(model.trained) == epochs(folder, 2)[53 : 53 + 16]
 
 
-def test_a_plain_loader_resumes_too(folder, tmp_path):
-    first, second = Model(crash_step=3), Model()
+@pytest.mark.parametrize("way", ["steps", "exception"])
+def test_a_plain_loader_resumes_too_with_any_global_batch_size(folder, tmp_path, way):
+    first, data = Model(crash_step=3), Dataset(folder)
+    savers = {"steps": ModelCheckpoint(tmp_path, "x", every_n_train_steps=3)}
     with pytest.raises(Crash):
-        trainer(ModelCheckpoint(tmp_path, "x", every_n_train_steps=3), max_epochs=2).fit(
-            first, Loader(Dataset(folder), 8, shuffle=True)
+        trainer(savers.get(way, OnExceptionCheckpoint(tmp_path, "x")), max_epochs=2).fit(
+            first, Loader(data, 8, shuffle=True)
         )
-    trainer(max_epochs=2).fit(second, Loader(Dataset(folder), 8, shuffle=True), ckpt_path=tmp_path / "x.ckpt")
-    assert labels(first.trained + second.trained) == epochs(folder, 2)
+    for size in (8, 20, 5):
+        trainer(max_epochs=2).fit(second := Model(), Loader(data, size, shuffle=True), ckpt_path=tmp_path / "x.ckpt")
+        assert labels(first.trained + second.trained) == epochs(folder, 2)
+
+
+@pytest.mark.parametrize(("limit", "count"), [(None, 53), (3, 24)])
+def test_plain_loaders_lose_nothing_to_a_look_the_sanity_check_or_a_limit(folder, limit, count):
+    train, val, model = Loader(Dataset(folder), 8, shuffle=True), Loader(Dataset(folder), 8), Model()
+    next(iter(train))
+    trainer(max_epochs=1, val_check_interval=3, limit_val_batches=limit).fit(model, train, val)
+    assert labels(model.trained) == epochs(folder, 1)
+    assert model.evaluated == [list(range(16)), *[list(range(count))] * 2]
 
 
 def test_each_evaluation_has_each_sample_once_even_after_the_sanity_check(folder):

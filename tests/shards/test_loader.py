@@ -133,13 +133,17 @@ def test_it_can_be_driven_as_lightning_does(data):
     assert next(iterator, None) is None
 
 
-def test_a_new_loop_goes_on_unless_it_rewinds(data):
-    for rewind, start in ((False, 8), (True, 0)):
-        loader = Loader(data, 8, rewind=rewind)
-        next(older := iter(loader))
-        assert labels(loader) == list(range(start, 53))
-        with pytest.raises(UsageError, match="moved during this loop"):
-            next(older)
+@pytest.mark.parametrize(("rewind", "start", "warnings"), [(None, 8, 1), (False, 8, 0), (True, 0, 0)])
+def test_a_new_loop_goes_on_unless_it_rewinds_and_a_loaded_state_always_holds(data, caplog, rewind, start, warnings):
+    loader = Loader(data, 8, rewind=rewind)
+    next(older := iter(loader))
+    state = loader.state_dict()
+    assert labels(loader) == list(range(start, 53))
+    with pytest.raises(UsageError, match="moved during this loop"):
+        next(older)
+    (resumed := Loader(data, 8, rewind=rewind)).load_state_dict(state)
+    assert labels(resumed) == list(range(8, 53))
+    assert caplog.text.count("rewind=True") == warnings
 
 
 def test_a_state_fits_only_its_data_and_order(data, folder, tmp_path):

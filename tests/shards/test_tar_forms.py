@@ -72,13 +72,14 @@ def test_what_the_tar_command_makes_of_a_folder_with_links(tmp_path, read, form)
         (source / name).write_bytes(data)
     (source / "sub/c.cls").hardlink_to(source / "a.cls")
     (source / "sub/c.txt").symlink_to("../link")
-    (source / "link").symlink_to("b.txt")
+    (source / "link").symlink_to("here/b.txt")
+    (source / "here").symlink_to(".")
     data = subprocess.run(["tar", "-c", f"--format={form}", "-C", source, "."], capture_output=True, check=True).stdout
     expected = [*SAMPLES, {"__key__": "sub/c", "cls": 1, "txt": "two"}]
     assert sorted(read(data), key=lambda sample: sample["__key__"]) == expected
 
 
-@pytest.mark.parametrize("target", ["/etc/hostname", "../a.txt", "gone.txt", "c.txt"])
+@pytest.mark.parametrize("target", ["/etc/hostname", "../a.txt", "gone.txt", "c.txt", "a.txt/b.txt"])
 @pytest.mark.parametrize("kind", [tarfile.SYMTYPE, tarfile.LNKTYPE])
 def test_a_link_that_leads_to_no_member_is_an_error(read, kind, target):
     with pytest.raises(ShardError, match=r"offset 4096: 'c.txt' is a link to"):
@@ -125,6 +126,15 @@ def test_tars_joined_by_cat_are_read_whole(read):
     assert read(tar_bytes(MEMBERS) * 2) == SAMPLES * 2
 
 
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
+def test_compressed_streams_may_be_padded_as_by_bsdtar_and_none_is_passed_over(read, compress):
+    first, second = compress(tar_bytes(MEMBERS[:2])), compress(tar_bytes(MEMBERS[2:]))
+    for padding in (bytes(4), bytes(100_000)):
+        assert read(first + padding + second + padding) == SAMPLES
+    with pytest.raises(ShardError, match="cut or damaged"):
+        read(first + b"?" + second[1:])
+
+
 def test_a_member_twice_in_one_sample_is_named(read):
     with pytest.raises(ShardError, match=r"offset 4096: 'a.CLS' comes twice in the sample 'a'"):
         read(tar_bytes([*MEMBERS, ("a.CLS", b"3")]))
@@ -150,7 +160,7 @@ def test_a_sparse_member_is_refused(tmp_path, read):
         file.truncate(1 << 20)
     for form in ("gnu", "posix"):
         command = ["tar", "-c", "--sparse", f"--format={form}", "-C", tmp_path, "a.bin"]
-        with pytest.raises(ShardError, match="sparse member"):
+        with pytest.raises(ShardError, match=r"sparse member.*--no-read-sparse"):
             read(subprocess.run(command, capture_output=True, check=True).stdout)
 
 

@@ -10,11 +10,11 @@ try:
 except ModuleNotFoundError as error:
     raise MissingExtraError("tensorway.shards.DataModule", "lightning") from error
 
+from tensorway.shards import trainers
 from tensorway.shards.arguments import check_count
 from tensorway.shards.batches import Transform
 from tensorway.shards.dataset import Dataset
 from tensorway.shards.loader import Loader
-from tensorway.shards.sampler import Position
 from tensorway.shards.sources import Source
 
 Split = Dataset | Source | None
@@ -51,7 +51,6 @@ class DataModule(lightning.LightningDataModule):
         self._splits = {"train": train, "val": val, "test": test, "predict": predict}
         training = {"shuffle": shuffle, "seed": seed, "drop_last": drop_last, "transform": transform}
         self._train_options = {**loader_options, **training}
-        # The sanity check leaves a validation half done, and the real one must not go on from there.
         self._eval_options = {**loader_options, "rewind": True, "transform": eval_transform or transform}
         self._train_loader: _TrainLoader | None = None
         self._restored: Mapping[str, Any] | None = None
@@ -72,11 +71,10 @@ class DataModule(lightning.LightningDataModule):
             # The same trainer goes on: it reloads its loaders, or fit() was called again.
             state = self.state_dict()
         loader = _TrainLoader(self._dataset("train"), self.batch_size, **{**self._ranks(), **self._train_options})
-        loader.module = self
         if state:
             loader.load_state_dict(state)
             if trainer:
-                _align(trainer.fit_loop, loader)
+                trainers.align(trainer.fit_loop, loader.sampler)
         self._train_loader, self._restored = loader, None
         return loader
 
@@ -91,7 +89,9 @@ class DataModule(lightning.LightningDataModule):
         return self._eval_loader("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._restored or (self._train_loader.state_dict() if self._train_loader is not None else {}))
+        if self._restored or self._train_loader is None:
+            return dict(self._restored or {})
+        return self._train_loader._state_under(self.trainer and self.trainer.fit_loop)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Testing a checkpoint needs no training data, so this waits for the training loader.
@@ -121,40 +121,6 @@ class DataModule(lightning.LightningDataModule):
 
 
 class _TrainLoader(Loader):
-    module: DataModule
-
-    def state_dict(self) -> dict[str, Any]:
-        """Leaves out a batch whose step has not ended, as when an exception or a signal causes the checkpoint."""
-        trainer = self.module.trainer
-        progress = trainer and trainer.fit_loop.epoch_loop.batch_progress.current
-        is_in_step = progress and progress.ready > progress.processed  # type: ignore[attr-defined]
-        return self.sampler._state(self._before_last_batch if is_in_step else self.sampler._position)
-
-
-def _align(fit_loop: Any, loader: Loader) -> None:
-    """Sets Lightning's counters to the loader's position.
-
-    Lightning ends an epoch by its own count of batches, which is wrong for another global batch size. It also
-    counts an epoch as done when max_steps or a callback stops it half-way. Either would lose samples.
-    """
-    epochs, batches = fit_loop.epoch_progress, fit_loop.epoch_loop.batch_progress
-    epoch, offset = loader.sampler._position
-    if batches.total.ready > batches.total.processed:
-        batches.total.ready = batches.total.started = batches.total.processed
-        batches.is_last_batch = False
-    if offset and epoch == epochs.current.processed - 1 and not batches.is_last_batch:
-        for counter in (epochs.current, epochs.total):
-            counter.ready = counter.started = epoch + 1
-            counter.processed = counter.completed = epoch
-        fit_loop.restarting = True
-
-    if epoch > epochs.current.processed:
-        done = len(loader)
-    elif offset and epoch == epochs.current.processed:
-        done = len(loader) - len(loader.sampler._schedule(offset))
-    else:
-        loader.sampler._position = Position(epochs.current.processed, 0)
-        done, batches.is_last_batch = 0, False
-    batches.current.ready = batches.current.started = batches.current.processed = done
-    # A checkpoint from on_train_batch_end is one short here, which Lightning makes up itself.
-    batches.current.completed = done - (batches.total.processed - batches.total.completed)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Lightning restores this loader after the module has, and its counters must not be aligned twice."""
+        self.sampler._load(state)

@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import posixpath
 import sys
@@ -14,16 +15,51 @@ from xxhash import xxh3_64_intdigest
 from tensorway.shards import index, names, tar
 from tensorway.shards.errors import ShardError, describe
 from tensorway.shards.tar import BLOCK, Damage, Member
+from tensorway.units import KIB
 
 MAX_LINK_DEPTH = 40
 
 # An offset, a size and a hash.
 Field = tuple[int, int, int]
 
+
+class _Streams(io.RawIOBase):
+    """Unpacks bzip2 or xz streams, with any zeros between and after them, as bsdtar writes to a pipe.
+
+    Python's own readers take such zeros for a cut, or for the end, and pass over a later stream whose start is damaged.
+    """
+
+    def __init__(self, file: BinaryIO, new_stream: Callable[[], Any]) -> None:
+        self._file, self._new_stream, self._stream, self._position = file, new_stream, new_stream(), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any, /) -> int:
+        unpacked = b""
+        while not unpacked:
+            packed = b""
+            if self._stream.eof:
+                packed = self._stream.unused_data
+                while not (packed := packed.lstrip(b"\0")):
+                    if not (packed := self._file.read(64 * KIB)):
+                        return 0
+                self._stream = self._new_stream()
+            elif self._stream.needs_input and not (packed := self._file.read(64 * KIB)):
+                raise EOFError("the compressed stream has no end")
+            unpacked = self._stream.decompress(packed, len(buffer))
+        buffer[: len(unpacked)] = unpacked
+        self._position += len(unpacked)
+        return len(unpacked)
+
+
 _UNPACKERS: dict[bytes, Callable[[BinaryIO], Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ\0": lzma.open,
+    b"BZh": lambda file: io.BufferedReader(_Streams(file, bz2.BZ2Decompressor)),
+    b"\xfd7zXZ\0": lambda file: io.BufferedReader(_Streams(file, lzma.LZMADecompressor)),
 }
 
 
@@ -130,15 +166,24 @@ class _Samples:
 
     def _follow(self, link: Member) -> Field:
         entry: Field | Member | None = link
+        below: list[bytes] = []
         for _ in range(MAX_LINK_DEPTH):
             if not isinstance(entry, Member):
                 break
             folder = posixpath.dirname(entry.name) if entry.kind == tar.SYMBOLIC_LINK else b""
-            entry = self._targets.get((link.archive, posixpath.normpath(posixpath.join(folder, entry.link))))
-        if entry is None or isinstance(entry, Member):
+            entry, below = self._nearest(link.archive, posixpath.normpath(posixpath.join(folder, entry.link, *below)))
+        if entry is None or isinstance(entry, Member) or below:
             raise Damage(
                 link.offset - BLOCK,
                 f"{tar.text(link.name)!r} is a link to {tar.text(link.link)!r}, which is no file in the archive "
                 "(tar stores the content of links with --dereference)",
             )
         return entry
+
+    def _nearest(self, archive: int, path: bytes) -> tuple[Field | Member | None, list[bytes]]:
+        """What lies at a path; or else at a folder above it, which may be a link, with the rest of the path."""
+        folder, *below = path.rsplit(b"/", MAX_LINK_DEPTH)
+        for kept in range(len(below), -1, -1):
+            if entry := self._targets.get((archive, b"/".join([folder, *below[:kept]]))):
+                return entry, below[kept:]
+        return None, []

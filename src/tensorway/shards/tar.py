@@ -23,6 +23,7 @@ _KINDS_WITHOUT_DATA = b"123456"
 _ADLER_MODULUS = 65521
 _MAX_OCTAL_SIZE = 8**11 - 1
 _NOT_A_TAR = "it is not a tar (plain, gzip, bzip2 or xz), or its first header is damaged"
+_NO_SPARSE = "leave out GNU tar's --sparse, or give bsdtar --no-read-sparse"
 
 Read = Callable[[int], bytes]
 
@@ -79,7 +80,7 @@ def members(read: Read, total: int | None) -> Iterator[Member]:
             name, name_offset = extended.get(b"path", (name, name_offset))
             link = extended.get(b"linkpath", (link, 0))[0]
             if kind == b"S"[0] or any(key.startswith(b"GNU.sparse.") for key in extended):
-                raise Damage(position, f"{text(name)!r} is a sparse member, which tar writes only with --sparse")
+                raise Damage(position, f"{text(name)!r} is a sparse member ({_NO_SPARSE})")
             extended = {}
         stored = padded(size)
         checksum = None if total is not None and offset + stored > total else _read_checksum(read, size, stored)

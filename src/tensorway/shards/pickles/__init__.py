@@ -13,15 +13,18 @@ from typing import Any
 from tensorway.shards.errors import import_extra
 from tensorway.shards.pickles import core
 
+# Python 2 wrote the bytes of arrays as text, as in CIFAR and MNIST. Only this codec keeps them all.
+_PYTHON_2_TEXT = "latin1"
+
 
 def load_pickle(data: bytes, *, trust: bool) -> Any:
     try:
-        return core.Unpickler(io.BytesIO(data)).result()
+        return core.Unpickler(io.BytesIO(data), encoding=_PYTHON_2_TEXT).result()
     except Exception:
         # Trusted data comes this way first because its tensors load many times faster.
         if not trust:
             raise
-    return pickle.loads(data)
+    return pickle.loads(data, encoding=_PYTHON_2_TEXT)
 
 
 def load_pth(data: bytes, *, trust: bool) -> Any:

@@ -23,8 +23,10 @@ class StandIn(Sealed):
     """Takes the place of a value while the pickle runs, so that the pickle never holds the value itself."""
 
     __slots__ = ()
-    # A set or a key could not be rewritten afterwards.
-    __hash__ = None  # type: ignore[assignment]
+
+    def __hash__(self) -> int:
+        # A set or a key could not be rewritten afterwards.
+        refuse("a tensor or a type that is a dict's key or in a set")
 
     def resolve(self, resolve: Callable[[Any], Any]) -> Any:
         raise pickle.UnpicklingError("it holds a part of an array or a tensor in place of a value")
@@ -53,13 +55,15 @@ class Unpickler(pickle.Unpickler):
         return _allowed.get((module, name)) or _find(module, name)
 
     def result(self) -> Any:
-        value = self.load()
+        return self.resolved(self.load())
+
+    def resolved(self, value: Any) -> Any:
         return _Resolver().resolve(value) if self._has_stand_ins and _may_hold_stand_in(type(value)) else value
 
 
 def refuse(what: str) -> NoReturn:
     raise UsageError(
-        f"It is a pickle of {what}, and only plain data, NumPy arrays and dense torch tensors load by default, "
+        f"It is a pickle of {what}, and only plain data, NumPy arrays and torch tensors load by default, "
         "since a pickle can run any code. If you trust this data, pass trust_pickle=True"
     )
 
@@ -100,6 +104,8 @@ class _Resolver:
         elif isinstance(value, dict):
             for key, item in list(dict.items(value)):
                 value[key] = self.resolve(item)
+            if type(value) is collections.OrderedDict:
+                self.resolve(vars(value))
         elif any(map(_may_hold_stand_in, set(map(type, value)))):
             items = [self.resolve(item) for item in value]
             if isinstance(value, tuple):

@@ -84,6 +84,8 @@ def _count(shape: Any) -> int:
 
 def _from_bytes(data: Any, dtype: object, shape: Any, order: Any) -> Array:
     real = _real(dtype)
+    if type(data) is str:
+        data = data.encode("latin1")
     if real.hasobject or memoryview(data).nbytes != _count(shape) * real.itemsize:
         raise pickle.UnpicklingError("an array's shape and type do not fit its bytes")
     # A copy, since the pickle may still hold the buffer, and could resize it.

@@ -1,4 +1,4 @@
-"""Dense torch tensors, rebuilt on the CPU straight from their bytes, and the two containers of torch.save."""
+"""torch tensors, rebuilt on the CPU straight from their bytes, and the two containers of torch.save."""
 
 import io
 import pickle
@@ -34,6 +34,7 @@ _STORAGE_TYPES = {
 _DTYPES = {
     name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype) and not name.startswith("q")
 }
+_LAYOUTS = {str(value): value for value in vars(torch).values() if isinstance(value, torch.layout)}
 # A pickled tensor holds a whole torch.save of its storage. This is that file up to the count of items, as torch
 # writes it on a little-endian machine; it spares five more pickles for each tensor.
 _SAVED_STORAGE = re.compile(
@@ -64,9 +65,21 @@ class _Tensor(StandIn):
         return self.tensor
 
 
+class _Later(StandIn):
+    """Built when the pickle has ended, since only then are its parts filled in, and out of its reach."""
+
+    __slots__ = ("build", "parts")
+
+    def __init__(self, build: Callable[..., Any], *parts: Any) -> None:
+        self.build, self.parts = build, parts
+
+    def resolve(self, resolve: Callable[[Any], Any]) -> Any:
+        return self.build(*map(resolve, self.parts))
+
+
 class _SavedUnpickler(Unpickler):
     def __init__(self, file: io.BytesIO, fetch: Callable[[str, int], bytearray]) -> None:
-        super().__init__(file)
+        super().__init__(file, encoding="utf-8")
         self._fetch = fetch
         self.storages: dict[str, _Storage] = {}
 
@@ -82,14 +95,15 @@ class _SavedUnpickler(Unpickler):
 def load_saved(data: bytes) -> Any:
     """Loads what torch.save wrote."""
     if not data.startswith(b"PK\x03\x04"):
-        return _load_legacy(data, _SavedUnpickler.result)
+        unpickler, value = _load_legacy(data)
+        return unpickler.resolved(value)
     files = {name.partition("/")[2]: content for name, content in arrays.unzip(data).items()}
     if "constants.pkl" in files or files.get("byteorder", b"little") != b"little":
         refuse("TorchScript, or of tensors from a big-endian machine")
     return _SavedUnpickler(io.BytesIO(files["data.pkl"]), lambda key, _: bytearray(files[f"data/{key}"])).result()
 
 
-def _load_legacy(data: bytes, load: Callable[[_SavedUnpickler], Any]) -> Any:
+def _load_legacy(data: bytes) -> tuple[Unpickler, Any]:
     """Three pickles of preamble, the value, the list of its storages' keys, and then each one's count and items."""
     file, room = io.BytesIO(data), len(data)
 
@@ -106,14 +120,14 @@ def _load_legacy(data: bytes, load: Callable[[_SavedUnpickler], Any]) -> Any:
     if not Unpickler(file).result()["little_endian"]:
         refuse("tensors from a big-endian machine")
     unpickler = _SavedUnpickler(file, allocate)
-    value = load(unpickler)
+    value = unpickler.load()
     for key in Unpickler(file).result():
         content = unpickler.storages.pop(key).data
         if len(file.read(8)) + file.readinto(content) != 8 + len(content):
             raise pickle.UnpicklingError("it is cut short")
     if unpickler.storages:
         raise pickle.UnpicklingError("it lacks a tensor's bytes")
-    return value
+    return unpickler, value
 
 
 def _load_storage(data: bytes) -> Any:
@@ -121,7 +135,7 @@ def _load_storage(data: bytes) -> Any:
         content = bytearray(memoryview(data)[match.end() :])
         if len(content) == int.from_bytes(match[2], "little") * dtype.itemsize:
             return _Storage(content, dtype)
-    return _load_legacy(data, _SavedUnpickler.load)
+    return _load_legacy(data)[1]
 
 
 def _rebuild(
@@ -158,6 +172,32 @@ def _rebuild_parameter(data: _Tensor, requires_grad: bool, hooks: object) -> _Te
     return _Tensor(torch.nn.Parameter(data.tensor, requires_grad))
 
 
+def _rebuild_from_type(rebuild: Global, kind: object, arguments: tuple[Any, ...], attributes: Any) -> _Later:
+    """A tensor that has attributes. A subclass never gets here: its name was refused."""
+    return _Later(_with_attributes, rebuild(*arguments), attributes)
+
+
+def _rebuild_parameter_with_state(data: _Tensor, requires_grad: bool, hooks: object, attributes: Any) -> _Later:
+    return _Later(_with_attributes, _rebuild_parameter(data, requires_grad, hooks), attributes)
+
+
+def _with_attributes(tensor: object, attributes: object) -> object:
+    if not isinstance(tensor, torch.Tensor) or type(attributes) is not dict:
+        raise pickle.UnpicklingError("a tensor has no valid attributes")
+    # Not setattr, which would reach the tensor's own data and hooks.
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def _sparse(layout: torch.layout, parts: tuple[Any, ...]) -> torch.Tensor:
+    """torch's kernels trust a sparse tensor's indices, so they are checked here."""
+    if layout is torch.sparse_coo:
+        is_coalesced = parts[3] if len(parts) > 3 else None
+        return torch.sparse_coo_tensor(parts[0], parts[1], parts[2], is_coalesced=is_coalesced, check_invariants=True)
+    compressed, plain, values, size = parts
+    return torch.sparse_compressed_tensor(compressed, plain, values, size, layout=layout, check_invariants=True)
+
+
 def _size(lengths: tuple[int, ...]) -> torch.Size:
     if type(lengths) is not tuple:
         raise pickle.UnpicklingError("a torch.Size has no valid lengths")
@@ -169,6 +209,11 @@ GLOBALS = {
     ("torch._utils", "_rebuild_tensor_v2"): Global(_rebuild),
     ("torch._utils", "_rebuild_tensor_v3"): Global(_rebuild_typed),
     ("torch._utils", "_rebuild_parameter"): Global(_rebuild_parameter),
+    ("torch._utils", "_rebuild_parameter_with_state"): Global(_rebuild_parameter_with_state),
+    ("torch._utils", "_rebuild_sparse_tensor"): Global(lambda layout, parts: _Later(_sparse, layout, parts)),
+    ("torch._tensor", "_rebuild_from_type_v2"): Global(_rebuild_from_type),
+    ("torch.serialization", "_get_layout"): Global(lambda name: _LAYOUTS[name]),
+    ("torch", "Tensor"): Global(None),
     ("torch.storage", "_load_from_bytes"): Global(_load_storage),
     ("torch.storage", "UntypedStorage"): Global(None, torch.uint8),
     ("torch", "Size"): Global(_size),
