@@ -92,7 +92,8 @@ void bind(nb::module_& m) {
       .def("describe", [](PyPool& self) { return self.pool->context()->describe(); })
       .def("has_cuda", [](PyPool& self) { return self.pool->context()->has_cuda(); })
       .def(
-          "address", [](PyPool& self, u64 number) { return to_bytes(self.pool->worker(number)->address); }, "worker"_a)
+          "address", [](PyPool& self, u64 number) { return to_bytes(self.pool->worker(number)->address()); },
+          "worker"_a)
       .def(
           "add_region",
           [](PyPool& self, u64 address, u64 size, bool cuda, bool writable) {

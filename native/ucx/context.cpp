@@ -21,11 +21,6 @@ std::string printed(Print print) {
   return {text, size};
 }
 
-u64 random_id() {
-  std::random_device random;
-  return u64(random()) << 32 | random();
-}
-
 auto read_config() {
   ucp_config_t* config;
   check(ucp_config_read(nullptr, nullptr, &config), "reading the UCX_ settings");
@@ -39,6 +34,11 @@ void check(ucs_status_t status, const char* what) {
 }
 
 bool is_inherited(pid_t owner) { return getpid() != owner; }
+
+u64 random_id() {
+  std::random_device random;
+  return u64(random()) << 32 | random();
+}
 
 std::string configuration() {
   auto config = read_config();
@@ -54,6 +54,7 @@ Context::Context(const std::map<std::string, std::string>& settings) : owner(get
                       .features = UCP_FEATURE_RMA | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
                       .mt_workers_shared = 1};
   check(ucp_init(&params, config.get(), &handle), "opening its lanes");
+  has_shared_memory = describe().find(" sysv/") != std::string::npos;
 }
 
 Context::~Context() {

@@ -17,6 +17,7 @@ namespace tensorway::ucx {
 void check(ucs_status_t status, const char* what);
 // UCX's objects must be neither used nor destroyed in a forked child: either breaks the parent.
 bool is_inherited(pid_t owner);
+u64 random_id();
 // What the environment and UCX's configuration files ask for, as lines of NAME=VALUE.
 std::string configuration();
 
@@ -59,6 +60,7 @@ class Context {
 
   const pid_t owner;
   ucp_context_h handle;
+  bool has_shared_memory;
   Directory regions;
 };
 

@@ -16,73 +16,99 @@ constexpr u64 kSpareSockets = 32;
 
 }  // namespace
 
-Endpoints::Endpoints(const Context& context, u64 timeout_ns) : context_(context), timeout_ns_(timeout_ns) {
-  add_worker();
+Endpoints::Endpoints(const Context& context, SocketSet& sockets, u64 timeout_ns)
+    : context_(context), sockets_(sockets), timeout_ns_(timeout_ns) {
+  current_ = add_worker();
 }
 
-void Endpoints::add_worker() {
+std::shared_ptr<ucp_worker> Endpoints::add_worker() {
   auto worker = context_.create_worker();
   on_message(worker.get(), kAnswer, on_answer, this);
-  current_ = workers_.emplace_back(std::move(worker));
+  return workers_.emplace_back(std::move(worker));
 }
 
 void Endpoints::start(Transfer transfer) {
-  std::shared_ptr<Endpoint> endpoint;
-  Key key;
-  if (ucs_status_t status = find(*transfer.target, endpoint, key); status != UCS_OK) {
-    transfer.pieces.clear();
-    return transfer.done(status);
-  }
+  auto endpoint = find(*transfer.target);
   if (endpoint->flights.empty()) endpoint->progress_at = steady_ns();
-  Flight& flight = endpoint->flights.emplace_back(std::move(transfer), endpoint.get(), std::move(key), ++transfers_);
+  Flight& flight = endpoint->flights.emplace_back(std::move(transfer), endpoint.get(), ++transfers_);
   wake(*endpoint, UCS_OK);
-  auto region = load<Region::Label>(flight.transfer.target->key.data());
-  bool by_messages = (endpoint->on_tcp && !endpoint->on_rdma) || (endpoint->on_shm && !flight.transfer.is_read);
-  // Only UCX can copy into a GPU.
-  by_messages && !region.cuda ? issue_messages(flight, region.id) : issue_one_sided(flight);
+  if (endpoint->handle) issue(flight);
 }
 
-ucs_status_t Endpoints::find(const Target& target, std::shared_ptr<Endpoint>& found, Key& key) {
+std::shared_ptr<Endpoints::Endpoint> Endpoints::find(const Target& target) {
   std::pair name{target.peer, target.worker};
-  if (auto place = open_.find(name); place != open_.end()) {
-    found = place->second;
-  } else {
-    try {
-      if (!current_) add_worker();
-    } catch (const std::runtime_error&) {
-      return UCS_ERR_NO_RESOURCE;
+  if (auto place = open_.find(name); place != open_.end()) return place->second;
+  auto endpoint = open_[name] = std::make_shared<Endpoint>(this, name);
+  try {
+    auto socket_name = load<Socket::Name>(target.worker.data());
+    if (socket_name && context_.has_shared_memory && (endpoint->socket = Socket::connect(socket_name))) {
+      endpoint->worker = add_worker();
+      sockets_.add(*endpoint->socket, [this, waiting = endpoint.get()] { on_socket(*waiting); });
+    } else {
+      endpoint->worker = current_ ? current_ : current_ = add_worker();
+      connect(*endpoint, target.worker.data() + sizeof socket_name);
     }
-    found = std::make_shared<Endpoint>(this, current_, name);
-    auto on_fault = [](void* given, ucp_ep_h, ucs_status_t status) {
-      auto& endpoint = *static_cast<Endpoint*>(given);
-      endpoint.owner->wake(endpoint, status);
-    };
-    ucp_ep_params_t params{.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
-                                         UCP_EP_PARAM_FIELD_ERR_HANDLER,
-                           .address = reinterpret_cast<const ucp_address_t*>(target.worker.data()),
-                           .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-                           .err_handler = {on_fault, found.get()}};
-    open_.emplace(name, found);
-    if (ucs_status_t status = ucp_ep_create(current_.get(), &params, &found->handle); status != UCS_OK) {
-      found->handle = nullptr;
-      wake(*found, status);
-    }
-    if (found->fault != UCS_OK) return found->fault;
-    for (const std::string& lane : lanes(*found)) {
-      if (lane.ends_with("/cuda")) continue;
-      (lane.starts_with("tcp/") ? found->on_tcp : lane.ends_with("/memory") ? found->on_shm : found->on_rdma) = true;
-    }
+  } catch (const std::runtime_error&) {
+    wake(*endpoint, UCS_ERR_NO_RESOURCE);
   }
+  return endpoint;
+}
 
-  if (auto place = found->keys.find(target.key); place != found->keys.end()) return key = place->second, UCS_OK;
-  ucp_rkey_h unpacked;
-  if (ucs_status_t status = ucp_ep_rkey_unpack(found->handle, target.key.data() + sizeof(Region::Label), &unpacked);
-      status != UCS_OK) {
-    return status;
+void Endpoints::connect(Endpoint& endpoint, const char* address) {
+  auto on_fault = [](void* given, ucp_ep_h, ucs_status_t status) {
+    auto& failed = *static_cast<Endpoint*>(given);
+    failed.owner->wake(failed, status);
+  };
+  ucp_ep_params_t params{.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                                       UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                         .address = reinterpret_cast<const ucp_address_t*>(address),
+                         .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+                         .err_handler = {on_fault, &endpoint}};
+  if (ucs_status_t status = ucp_ep_create(endpoint.worker.get(), &params, &endpoint.handle); status != UCS_OK) {
+    endpoint.handle = nullptr;
+    return wake(endpoint, status);
   }
-  if (found->keys.size() >= kMaxKeysPerEndpoint) found->keys.clear();
-  key = found->keys[target.key] = Key(unpacked, ucp_rkey_destroy);
-  return UCS_OK;
+  for (const std::string& lane : lanes(endpoint)) {
+    if (lane.ends_with("/cuda")) continue;
+    (lane.starts_with("tcp/")    ? endpoint.on_tcp
+     : lane.ends_with("/memory") ? endpoint.on_shm
+                                 : endpoint.on_rdma) = true;
+  }
+}
+
+void Endpoints::on_socket(Endpoint& endpoint) {
+  std::string address;
+  while (!endpoint.hung_up) {
+    auto message = endpoint.socket->receive();
+    if (!message) break;
+    address = *message, endpoint.hung_up = message->empty();
+  }
+  if (endpoint.fault != UCS_OK) return;
+  wake(endpoint, UCS_OK);
+  // What the peer answered before it went still counts.
+  while (endpoint.hung_up && ucp_worker_progress(endpoint.worker.get())) continue;
+  if (address.empty() || endpoint.handle) return;
+  connect(endpoint, address.data());
+  for (Flight& flight : endpoint.flights) issue(flight);
+}
+
+void Endpoints::issue(Flight& flight) {
+  Endpoint& endpoint = *flight.endpoint;
+  if (endpoint.fault != UCS_OK) return;
+  const std::string& key = flight.transfer.target->key;
+  if (auto place = endpoint.keys.find(key); place != endpoint.keys.end()) {
+    flight.key = place->second;
+  } else {
+    ucp_rkey_h unpacked;
+    flight.refusal = ucp_ep_rkey_unpack(endpoint.handle, key.data() + sizeof(Region::Label), &unpacked);
+    if (flight.refusal != UCS_OK) return await_answers(flight, 0);
+    if (endpoint.keys.size() >= kMaxKeysPerEndpoint) endpoint.keys.clear();
+    flight.key = endpoint.keys[key] = Key(unpacked, ucp_rkey_destroy);
+  }
+  auto region = load<Region::Label>(key.data());
+  bool by_messages = (endpoint.on_tcp && !endpoint.on_rdma) || (endpoint.on_shm && !flight.transfer.is_read);
+  // Only UCX can copy into a GPU.
+  by_messages && !region.cuda ? issue_messages(flight, region.id) : issue_one_sided(flight);
 }
 
 // The first fault takes an endpoint out of the cache, so that the next transfer connects anew.
@@ -101,13 +127,16 @@ void Endpoints::tend() {
   busy_.remove_if([&](const auto& endpoint) { return !(endpoint->listed_busy = tend(*endpoint, now)); });
   // The other endpoints must then connect again, so this waits until there are as many stale sockets as those.
   bool overdue = now > replaced_at_ + kReplaceNs || stale_sockets_ > open_.size() + kSpareSockets;
-  if (may_be_jammed_ || (stale_sockets_ > open_.size() && overdue)) replace_worker();
+  if (stale_sockets_ > open_.size() && overdue) replace_worker();
   std::erase_if(workers_, [](const auto& worker) { return worker.use_count() == 1; });
 }
 
 void Endpoints::replace_worker() {
-  for (auto& [name, endpoint] : open_) wake(*endpoint, UCS_OK), endpoint->retiring = true;
-  open_.clear(), current_.reset(), stale_sockets_ = 0, may_be_jammed_ = false, replaced_at_ = steady_ns();
+  for (auto& [name, endpoint] : open_) {
+    if (endpoint->worker == current_) wake(*endpoint, UCS_OK), endpoint->retiring = true;
+  }
+  std::erase_if(open_, [](const auto& entry) { return entry.second->retiring; });
+  current_.reset(), stale_sockets_ = 0, replaced_at_ = steady_ns();
 }
 
 bool Endpoints::tend(Endpoint& endpoint, u64 now) {
@@ -116,14 +145,14 @@ bool Endpoints::tend(Endpoint& endpoint, u64 now) {
     Flight& flight = endpoint.flights.front();
     if (flight.requests || (flight.unanswered && endpoint.fault == UCS_OK)) break;
     // Not the requests' own statuses: as an endpoint closes, UCX completes its waiting flush with success.
-    ucs_status_t status = flight.refused ? UCS_ERR_INVALID_ADDR : endpoint.fault;
-    may_be_jammed_ |= endpoint.fault != UCS_OK && endpoint.on_shm && endpoint.worker == current_;
+    ucs_status_t status = flight.refusal != UCS_OK ? flight.refusal : endpoint.fault;
     auto done = std::move(flight.transfer.done);
     awaiting_answers_.erase(flight.ticket);
     endpoint.flights.pop_front();
     endpoint.progress_at = now;
     done(status);
   }
+  if (endpoint.hung_up) wake(endpoint, UCS_ERR_CONNECTION_RESET);
   if (endpoint.retiring && endpoint.flights.empty()) wake(endpoint, UCS_ERR_CANCELED);
   if (!endpoint.flights.empty() && now > endpoint.progress_at + timeout_ns_) wake(endpoint, UCS_ERR_TIMED_OUT);
   if (endpoint.fault == UCS_OK) return !endpoint.flights.empty();
@@ -138,12 +167,10 @@ bool Endpoints::tend(Endpoint& endpoint, u64 now) {
 
 // A graceful close would wait for the peer. This one completes the endpoint's requests by itself.
 void Endpoints::close(Endpoint& endpoint) {
-  if (endpoint.on_shm && (endpoint.fault == UCS_ERR_CANCELED || endpoint.fault == UCS_ERR_TIMED_OUT)) {
-    let_run(send_message(endpoint.handle, kGoodbye, {}, nullptr, 0));
-  }
   stale_sockets_ += endpoint.on_tcp && endpoint.worker == current_;
   endpoint.keys.clear();
-  endpoint.closing = force_close(std::exchange(endpoint.handle, nullptr));
+  ucp_request_param_t param{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
+  endpoint.closing = ucp_ep_close_nbx(std::exchange(endpoint.handle, nullptr), &param);
 }
 
 void Endpoints::close(const std::string& peer) {
@@ -156,6 +183,7 @@ void Endpoints::close(const std::string& peer) {
 }
 
 void Endpoints::close_all() {
+  while (!open_.empty()) wake(*open_.begin()->second, UCS_ERR_CANCELED);
   replace_worker();
   for (const auto& endpoint : busy_) wake(*endpoint, UCS_ERR_CANCELED);
 }
@@ -189,7 +217,7 @@ std::vector<std::string> Endpoints::lanes(const Endpoint& endpoint) {
   ucp_transport_entry_t entries[64];
   ucp_ep_attr_t attributes{.field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS};
   attributes.transports = {entries, std::size(entries), sizeof entries[0]};
-  if (ucp_ep_query(endpoint.handle, &attributes) != UCS_OK) return {};
+  if (!endpoint.handle || ucp_ep_query(endpoint.handle, &attributes) != UCS_OK) return {};
   std::vector<std::string> lanes;
   for (const auto& entry : std::span(entries, attributes.transports.num_entries)) {
     lanes.push_back(std::string(entry.transport_name) + "/" + entry.device_name);

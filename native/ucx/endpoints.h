@@ -1,9 +1,7 @@
 // One worker's connections to its peers, and the transfers on them. Only that worker's thread comes here.
 //
-// Closing an endpoint does not free all of it. Over shared memory the peer keeps its half, so it is sent a goodbye.
-// Over TCP the socket stays open as long as its UCP worker, so that worker is replaced from time to time.
-// It is also replaced when a transfer over shared memory fails: all peers there answer into one queue, and one that
-// dies as it writes blocks that queue for good.
+// An endpoint to a process of this host has a UCP worker of its own at each end: inbound.h says why. The others share
+// one. Closing an endpoint over TCP leaves its socket open, so that worker is replaced from time to time.
 #pragma once
 
 #include <functional>
@@ -11,6 +9,7 @@
 #include <vector>
 
 #include "ucx/context.h"
+#include "ucx/sockets.h"
 
 namespace tensorway::ucx {
 
@@ -42,7 +41,7 @@ class Endpoints {
   };
 
   // An endpoint whose oldest transfer makes no progress for `timeout_ns` is closed.
-  Endpoints(const Context& context, u64 timeout_ns);
+  Endpoints(const Context& context, SocketSet& sockets, u64 timeout_ns);
 
   // A write is not done until a later tend().
   void start(Transfer transfer);
@@ -74,19 +73,20 @@ class Endpoints {
   struct Flight {
     Transfer transfer;
     Endpoint* endpoint;
-    Key key;
     u64 ticket;
+    Key key;
     u64 requests = 0;      // that hold its memory
-    u64 unanswered = 0;    // messages, or its flush
+    u64 unanswered = 1;    // messages, or its flush
     u64 flushed_with = 0;  // the last ticket that its flush waits for
     std::vector<Part> parts;
-    bool refused = false;
+    ucs_status_t refusal = UCS_OK;  // a fault of its own, which leaves the endpoint open
   };
   struct Endpoint {
     Endpoints* owner;
-    std::shared_ptr<ucp_worker> worker;
     std::pair<std::string, std::string> name;  // peer and worker
-    ucp_ep_h handle;                           // null once it is being closed
+    std::shared_ptr<ucp_worker> worker;
+    std::unique_ptr<Socket> socket;  // to a process of this host
+    ucp_ep_h handle = nullptr;       // null until that process has sent its address, and once it is being closed
     ucs_status_t fault = UCS_OK;
     std::map<std::string, Key> keys;
     std::list<Flight> flights;   // oldest first
@@ -94,18 +94,21 @@ class Endpoints {
     u64 progress_at = 0;
     void* closing = nullptr;
     bool on_tcp = false, on_shm = false, on_rdma = false;
-    bool connected = false, listed_busy = false;
+    bool connected = false, listed_busy = false, hung_up = false;
     bool retiring = false;  // takes no new transfers, and closes after its last
   };
 
-  ucs_status_t find(const Target& target, std::shared_ptr<Endpoint>& found, Key& key);
+  std::shared_ptr<Endpoint> find(const Target& target);
+  void connect(Endpoint& endpoint, const char* address);
+  void on_socket(Endpoint& endpoint);
+  void issue(Flight& flight);
   // Whether it still needs tending.
   bool tend(Endpoint& endpoint, u64 now);
   void wake(Endpoint& endpoint, ucs_status_t fault);
   void close(Endpoint& endpoint);
   void replace_worker();
   static std::vector<std::string> lanes(const Endpoint& endpoint);
-  void add_worker();
+  std::shared_ptr<ucp_worker> add_worker();
 
   // In requests.cpp.
   void issue_one_sided(Flight& flight);
@@ -119,11 +122,11 @@ class Endpoints {
   static void note_progress(Flight& flight, ucs_status_t status);
 
   const Context& context_;
+  SocketSet& sockets_;
   const u64 timeout_ns_;
   std::vector<std::shared_ptr<ucp_worker>> workers_;
   std::shared_ptr<ucp_worker> current_;  // for new endpoints; made on demand
   u64 stale_sockets_ = 0;                // on the current worker
-  bool may_be_jammed_ = false;           // likewise
   std::map<std::pair<std::string, std::string>, std::shared_ptr<Endpoint>> open_;
   std::list<std::shared_ptr<Endpoint>> busy_;  // with transfers, or failed, or being closed
   std::map<u64, Flight*> awaiting_answers_;    // by ticket

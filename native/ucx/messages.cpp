@@ -7,7 +7,6 @@ template <Message kMessage>
 ucs_status_t serve(void* context, const void* given, size_t header_bytes, void* data, size_t size,
                    const ucp_am_recv_param_t* message) {
   if (header_bytes != sizeof(MessageHeader) || !(message->recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP)) return UCS_OK;
-  if (kMessage == kGoodbye) return let_run(force_close(message->reply_ep)), UCS_OK;
 
   auto header = load<MessageHeader>(given);
   auto* place = reinterpret_cast<u8*>(header.address);
@@ -20,7 +19,8 @@ ucs_status_t serve(void* context, const void* given, size_t header_bytes, void* 
     header.refused = false;
   });
   bool has_data = kMessage == kRead && !header.refused;
-  let_run(send_message(message->reply_ep, kAnswer, header, place, has_data ? header.size : 0));
+  void* request = send_message(message->reply_ep, kAnswer, header, place, has_data ? header.size : 0);
+  if (UCS_PTR_IS_PTR(request)) ucp_request_free(request);
   return UCS_OK;
 }
 
@@ -44,18 +44,8 @@ void* send_message(ucp_ep_h to, Message message, const MessageHeader& header, co
 }
 
 void serve_peers(ucp_worker_h inbound, Context& context) {
-  on_message(inbound, kGoodbye, serve<kGoodbye>, &context);
   on_message(inbound, kWrite, serve<kWrite>, &context);
   on_message(inbound, kRead, serve<kRead>, &context);
-}
-
-void* force_close(ucp_ep_h endpoint) {
-  ucp_request_param_t param{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
-  return ucp_ep_close_nbx(endpoint, &param);
-}
-
-void let_run(void* request) {
-  if (UCS_PTR_IS_PTR(request)) ucp_request_free(request);
 }
 
 }  // namespace tensorway::ucx

@@ -10,7 +10,7 @@
 
 namespace tensorway::ucx {
 
-enum Message : unsigned { kGoodbye = 1, kWrite, kRead, kAnswer };
+enum Message : unsigned { kWrite = 1, kRead, kAnswer };
 
 // With UCX's headers it fits one segment of the TCP lane, as src/tensorway/ucx/lanes.py sets it.
 constexpr u64 kMaxMessageBytes = 255 * kKiB;
@@ -25,12 +25,7 @@ using MessageHandler = ucp_am_recv_callback_t;
 void on_message(ucp_worker_h worker, Message message, MessageHandler handler, void* argument);
 void* send_message(ucp_ep_h to, Message message, const MessageHeader& header, const void* data, u64 count,
                    ucp_request_param_t param = {});
-// Has a worker that peers connect to serve the context's regions, and close its half of an endpoint when told.
+// Has a worker that peers connect to serve the context's regions.
 void serve_peers(ucp_worker_h inbound, Context& context);
-
-// Needs nothing from the peer, and completes the endpoint's requests.
-void* force_close(ucp_ep_h endpoint);
-// For a request whose end is of no interest.
-void let_run(void* request);
 
 }  // namespace tensorway::ucx

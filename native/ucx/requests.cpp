@@ -24,7 +24,8 @@ void Endpoints::issue_one_sided(Flight& flight) {
                         : ucp_put_nbx(endpoint.handle, piece.local + at, size, remote, flight.key.get(), &param));
     }
   }
-  if (!flight.transfer.is_read) await_answers(flight, 1), endpoint.unflushed.push_back(flight.ticket);
+  await_answers(flight, !flight.transfer.is_read);
+  if (!flight.transfer.is_read) endpoint.unflushed.push_back(flight.ticket);
 }
 
 void Endpoints::issue_messages(Flight& flight, u64 region) {
@@ -73,7 +74,7 @@ ucs_status_t Endpoints::on_answer(void* self, const void* given, size_t header_b
   for (u64 i = 0, at = 0; !refused && at < size; at += part.local[i++].length) {
     std::memcpy(part.local[i].buffer, static_cast<u8*>(data) + at, part.local[i].length);
   }
-  flight.refused |= refused;
+  if (refused) flight.refusal = UCS_ERR_INVALID_ADDR;
   --flight.unanswered;
   note_progress(flight, UCS_OK);
   return UCS_OK;

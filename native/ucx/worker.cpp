@@ -8,8 +8,6 @@
 #include <csignal>
 #include <thread>
 
-#include "ucx/messages.h"
-
 namespace tensorway::ucx {
 namespace {
 
@@ -17,6 +15,8 @@ namespace {
 constexpr u64 kSpinNs = 20'000;
 // How often deadlines are checked while there are transfers.
 constexpr int kTendMilliseconds = 20;
+// How often the sockets are checked while it is too busy to sleep.
+constexpr u64 kSocketsNs = kMillisecond;
 constexpr u64 kCloseNs = 2 * kSecond;
 
 }  // namespace
@@ -38,12 +38,7 @@ std::shared_ptr<Worker> Worker::launch(std::shared_ptr<Context> context, u64 tim
 }
 
 Worker::Worker(std::shared_ptr<Context> context, u64 timeout_ns)
-    : context_(std::move(context)), inbound_(context_->create_worker()), endpoints_(*context_, timeout_ns) {
-  serve_peers(inbound_.get(), *context_);
-  ucp_worker_attr_t attributes{.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
-  check(ucp_worker_query(inbound_.get(), &attributes), "reading a worker's address");
-  address.assign(reinterpret_cast<char*>(attributes.address), attributes.address_length);
-  ucp_worker_release_address(inbound_.get(), attributes.address);
+    : context_(std::move(context)), inbound_(*context_, sockets_), endpoints_(*context_, sockets_, timeout_ns) {
   if ((wakeup_fd_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0) fail(errno, "creating a worker");
 }
 
@@ -83,6 +78,7 @@ void Worker::run() {
     active |= endpoints_.has_news();
     endpoints_.tend();
     u64 now = steady_ns();
+    if (now >= sockets_due_at_) active |= sockets_.dispatch(), sockets_due_at_ = now + kSocketsNs;
     if (active || endpoints_.has_news()) {
       active_at = now;
     } else if (now - active_at < kSpinNs) {
@@ -99,11 +95,12 @@ void Worker::run() {
     progress();
   }
   endpoints_.abandon();
-  inbound_.reset();
+  inbound_.close();
 }
 
 bool Worker::progress() {
-  unsigned events = ucp_worker_progress(inbound_.get());
+  unsigned events = 0;
+  inbound_.for_each_worker([&](ucp_worker_h worker) { events += ucp_worker_progress(worker); });
   for (const auto& outbound : endpoints_.workers()) events += ucp_worker_progress(outbound.get());
   return events > 0;
 }
@@ -121,14 +118,18 @@ bool Worker::run_tasks() {
 }
 
 bool Worker::sleep() {
-  std::vector<pollfd> watched{{wakeup_fd_, POLLIN}};
-  auto watch = [&](const auto& worker) {
+  std::vector<pollfd> watched{{wakeup_fd_, POLLIN}, {sockets_.fd, POLLIN}};
+  bool armed = true;
+  auto watch = [&](ucp_worker_h worker) {
     pollfd& events = watched.emplace_back(-1, POLLIN);
-    return ucp_worker_get_efd(worker.get(), &events.fd) == UCS_OK && ucp_worker_arm(worker.get()) == UCS_OK;
+    armed = armed && ucp_worker_get_efd(worker, &events.fd) == UCS_OK && ucp_worker_arm(worker) == UCS_OK;
   };
-  if (!watch(inbound_) || !std::ranges::all_of(endpoints_.workers(), watch)) return false;
+  inbound_.for_each_worker(watch);
+  for (const auto& outbound : endpoints_.workers()) watch(outbound.get());
+  if (!armed) return false;
   poll(watched.data(), watched.size(), endpoints_.busy() ? kTendMilliseconds : -1);
   if (eventfd_t count; watched[0].revents) eventfd_read(wakeup_fd_, &count);
+  if (watched[1].revents) sockets_due_at_ = 0;
   return true;
 }
 

@@ -1,6 +1,6 @@
 // A progress thread, which sleeps while there is nothing to do. Every method is thread-safe.
 //
-// Peers connect to one UCP worker, and its own endpoints are on another. On a single one UCX would pair
+// The UCP workers that peers connect to are never those of its own endpoints. On a single one UCX would pair
 // our endpoint to a peer with the peer's endpoint to us, and closing either would fail the other's transfers.
 #pragma once
 
@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "ucx/endpoints.h"
+#include "ucx/inbound.h"
 
 namespace tensorway::ucx {
 
@@ -29,7 +30,7 @@ class Worker {
   // Whether the thread has ended, so that UCX touches no memory on this worker's behalf any more.
   bool wait_until_stopped(u64 ns) const;
 
-  std::string address;
+  const std::string& address() const { return inbound_.address; }
 
  private:
   void run();
@@ -39,9 +40,11 @@ class Worker {
   bool sleep();
 
   const std::shared_ptr<Context> context_;
-  std::shared_ptr<ucp_worker> inbound_;
+  SocketSet sockets_;
+  Inbound inbound_;
   Endpoints endpoints_;
   int wakeup_fd_;
+  u64 sockets_due_at_ = 0;
   std::mutex mutex_;
   std::vector<Task> tasks_;
   std::atomic<bool> has_tasks_ = false, stopping_ = false;

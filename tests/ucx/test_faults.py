@@ -1,6 +1,7 @@
 """Dead and stopped peers, removal and close with writes in flight, and forks."""
 
 import concurrent.futures
+import signal
 import sys
 import threading
 import time
@@ -218,6 +219,47 @@ def test_a_target_outlives_writers_that_are_killed_in_mid_stream(pool, target, s
         target.resume()
         assert target.write(pool, b"alive", 20 * MIB).result() is None
     assert target.holds(b"alive", 20 * MIB)
+
+
+@pytest.mark.parametrize("lane", ["shm"], indirect=True)
+def test_a_writer_that_dies_as_it_copies_into_shared_memory_blocks_nobody(pool, target):
+    source = """
+        import mmap, resource
+        from tensorway.ucx import WorkerPool
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.ftruncate(file := os.memfd_create("gone"), 4096)
+        unreadable = mmap.mmap(file, 0)
+        os.ftruncate(file, 0)
+        WorkerPool(timeout=30).write("target", *eval(sys.argv[1]), unreadable).result()
+    """
+    count_descriptors = "len(os.listdir('/proc/self/fd'))"
+    [target.write(pool, b"x").result() for _ in range(2)]
+    before = target.ask(count_descriptors)
+    with Program(source, repr((target.worker, target.rkey, target.address))) as writer:
+        assert writer.process.wait(60) == -signal.SIGBUS
+
+    assert [target.write(pool, b"alive").result() for _ in range(2)] == [None, None]
+    assert target.holds(b"alive")
+    assert eventually(lambda: target.ask(count_descriptors) == before)
+
+
+@pytest.mark.parametrize("lane", ["shm"], indirect=True)
+def test_a_killed_peer_on_this_host_is_seen_without_a_deadline(make_pool, target):
+    pool = make_pool(1, timeout=3600)
+    target.write(pool, b"x").result()
+    target.pause()
+    future = target.write(pool, LARGE)
+    target.kill()
+    assert errors([future]) == {"Connection reset by remote peer"}
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("tcp", "shm"), ("shm", "tcp")])
+def test_a_peer_with_no_lane_in_common_fails_its_writes(make_pool, start_target, monkeypatch, ours, theirs):
+    monkeypatch.setenv("UCX_TLS", theirs)
+    target = start_target()
+    monkeypatch.setenv("UCX_TLS", ours)
+    with pytest.raises(tensorway.UnavailableError, match=r"unreachable; see whether .* on one of the lanes"):
+        target.write(make_pool(), b"x").result()
 
 
 @pytest.mark.parametrize("lane", ["tcp", "shm"], indirect=True)

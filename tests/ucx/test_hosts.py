@@ -38,6 +38,29 @@ def test_the_pool_writes_from_one_host_to_another(ends):
             target.kill()
 
 
+def test_a_peer_on_another_host_is_not_taken_for_a_neighbour(ends, monkeypatch):
+    _, far, near = ends
+    monkeypatch.setenv("UCX_TLS", "shm,tcp")
+    source = """
+        from tensorway.ucx import WorkerPool
+        pool = WorkerPool(timeout=30)
+        region = pool.register(bytearray(8))
+        print((pool.receive_address("peer"), region.rkey, region.address))
+        pool.write("peer", *eval(input()), b"x").result()
+        print(pool.lanes("peer"))
+        input()
+    """
+    with (
+        Program(source, prefix=far) as remote,
+        Program(source, prefix=near) as one,
+        Program(source, prefix=near) as two,
+    ):
+        one.tell(remote.read())
+        two.tell(one.read())
+        two.read()
+        assert (one.read(), two.read()) == ("['tcp/eth0']", "['sysv/memory']")
+
+
 def test_the_cache_works_across_hosts_and_through_a_partition(ends, tmp_path):
     hosts, far, near = ends
     source = """
