@@ -85,8 +85,9 @@ def test_a_large_file_is_read_once_until_it_changes(model, home, monkeypatch):
     assert checkpoint_digest(str(weights)) != first
 
 
-def test_weights_that_cannot_be_read_are_refused_with_the_remedy(model, tmp_path):
-    (model / "model.safetensors.index.json").write_text("{")
+@pytest.mark.parametrize("index", ["{", "[]", '{"weight_map": {"w": 1}}'])
+def test_weights_that_cannot_be_read_are_refused_with_the_remedy(model, tmp_path, index):
+    (model / "model.safetensors.index.json").write_text(index)
     for name in ("s3://bucket/model", "org/absent", str(tmp_path), str(model)):
         with pytest.raises(UnknownWeightsError, match="model_id"):
             checkpoint_digest(name, download_dir=str(tmp_path))

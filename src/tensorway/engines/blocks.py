@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from tensorway.cache.client import Cache
-from tensorway.cache.results import Status
+from tensorway import Cache, Status
 
 # One block's memory, as `Cache.put` and `Cache.get_into` take it.
 Pieces: TypeAlias = Any

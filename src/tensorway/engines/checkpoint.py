@@ -3,12 +3,13 @@
 import contextlib
 import fcntl
 import hashlib
-import json
 import os
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import msgspec
 
 from tensorway import settings
 from tensorway.engines.keys import digest
@@ -33,6 +34,10 @@ _THREADS = 8
 _REMEMBER_FROM_BYTES = 16 * MIB
 # A file system's clock may be this coarse, so a younger file can change again and keep its times.
 _SETTLED_SECONDS = 2
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str] = {}
 
 
 class UnknownWeightsError(UnsupportedEngineError):
@@ -79,9 +84,9 @@ def checkpoint_files(name: str, *, revision: str | None = None, download_dir: st
         }
         # An index may point into subfolders.
         for index in [label for label in labels if label.endswith(".index.json")]:
-            labels.update(json.loads((folder / index).read_bytes()).get("weight_map", {}).values())
+            labels.update(msgspec.json.decode((folder / index).read_bytes(), type=_Index).weight_map.values())
         files = {label: folder / label for label in sorted(labels) if (folder / label).is_file()}
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, msgspec.DecodeError) as error:
         raise UnknownWeightsError(name, str(error)) from None
     if not any(map(_WEIGHTS.fullmatch, files)):
         raise UnknownWeightsError(name, f"{folder} has no weight files")

@@ -7,8 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 
-from tensorway.cache.client import Cache, connect
-from tensorway.cache.results import Status
+from tensorway import Cache, Status, connect
 from tensorway.engines.blocks import Pieces, read_blocks, write_blocks
 from tensorway.engines.options import Options
 from tensorway.errors import TensorwayError, UnavailableError
@@ -74,8 +73,9 @@ class Connection:
         cache.clear()
 
     def is_up(self) -> bool:
+        """Whether every node answers. With this many keys, each node of a cluster of dozens owns one."""
         cache = self._cache
-        return cache is not None and cache.exists(["up?"])[0] != Status.UNAVAILABLE
+        return cache is not None and Status.UNAVAILABLE not in cache.exists([f"up?{number}" for number in range(256)])
 
     def warn(self, message: str, *, with_traceback: bool = False) -> None:
         """Logs each message at most once a minute."""

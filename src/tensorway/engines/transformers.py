@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from tensorway.cache.client import Cache
+from tensorway import Cache
 from tensorway.errors import MissingExtraError, UsageError
 
 try:

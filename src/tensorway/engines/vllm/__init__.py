@@ -1,5 +1,6 @@
 """vLLM's KV connector: no engine prefills what another already has."""
 
+import os
 import weakref
 from typing import Any
 
@@ -21,7 +22,7 @@ from tensorway.engines.vllm.worker import Worker
 __all__ = ["TensorwayConnector"]
 
 # With one GPU, the scheduler and the worker share a process. They share a client too, which warns of an outage once.
-_connections: "weakref.WeakValueDictionary[tuple[Options, str], Connection]" = weakref.WeakValueDictionary()
+_connections: "weakref.WeakValueDictionary[tuple[Options, str, int], Connection]" = weakref.WeakValueDictionary()
 
 
 class TensorwayConnector(KVConnectorBase_V1):  # type: ignore[misc]
@@ -34,7 +35,8 @@ class TensorwayConnector(KVConnectorBase_V1):  # type: ignore[misc]
         check_setup(vllm_config, kv_cache_config)
         # The default fails a request whose block was evicted after its lookup. The scheduler reads this after us.
         transfer.kv_load_failure_policy = "recompute"
-        place = (options, settings.cache_address())
+        # A forked worker makes its own, since it lacks the thread with which its parent's waits for a node.
+        place = (options, settings.cache_address(), os.getpid())
         connection = _connections[place] = _connections.get(place) or Connection(options)
         if role == KVConnectorRole.SCHEDULER:
             self._planner = Planner(vllm_config, kv_cache_config, options, connection)
