@@ -1,60 +1,59 @@
-"""Runs the sync benchmark with the rsync daemon as one more subject; or measures each end's memory."""
+"""Runs the sync benchmark beside rsync and rclone; or measures each end's memory."""
 
 import argparse
 import contextlib
 import os
-import shutil
-import socket
-import subprocess
 import tempfile
-import time
-from collections.abc import Iterator
 from pathlib import Path
 
+import sync_delay
+from sync_peers import PEERS
+
 from tensorway.bench import sync as bench
+from tensorway.cli.bench.record import record_figures
 from tensorway.cli.bench.sync import print_figures, print_traffic
-from tensorway.units import GIB, MIB
+from tensorway.units import GIB, KIB, MIB, parse_size
 
-FILES = 20_000
-
-
-class Rsync:
-    name = "rsync"
-
-    def __init__(self, top: Path, port: int) -> None:
-        self._top, self._port = top, port
-
-    def copy(self, source: Path, target: Path) -> None:
-        url = f"rsync://127.0.0.1:{self._port}/bench/{target.relative_to(self._top)}"
-        subprocess.run(["rsync", "-rlpt", f"{source}/", url], check=True)
+_TREES = {
+    "large": "--data in four files",
+    "small": "--files of 4 KiB, then the same unchanged",
+    "medium": "1,000 files of 256 KiB, then the same with 1%% of each edited",
+    "folders": "5,000 folders with one small file each, then the same unchanged",
+}
 
 
-@contextlib.contextmanager
-def rsync_daemon(top: Path) -> Iterator[Rsync]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    # Left to itself, a daemon that root starts becomes nobody.
-    user = "uid = 0\ngid = 0\n" if os.geteuid() == 0 else ""
-    config = top / "rsyncd.conf"
-    config.write_text(
-        f"use chroot = no\nreverse lookup = no\nlog file = /dev/null\n{user}[bench]\npath = {top}\nread only = no\n"
-    )
-    command = ["rsync", "--daemon", "--no-detach", f"--config={config}", "--address=127.0.0.1", f"--port={port}"]
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL) as daemon:
-        try:
-            while daemon.poll() is None:
-                with contextlib.suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):
-                    break
-                time.sleep(0.05)
-            yield Rsync(top, port)
-        finally:
-            daemon.terminate()
+def make(tree: str, folder: Path, arguments: argparse.Namespace) -> bench.Workload:
+    if tree == "large":
+        return bench.Workload(bench.make_large(folder, arguments.data), tree)
+    if tree == "small":
+        return bench.Workload(bench.make_small(folder, arguments.files), tree, unchanged="unchanged")
+    if tree == "medium":
+        return bench.Workload(bench.make_small(folder, 1000, size=256 * KIB), tree, edited="medium_edited")
+    return bench.Workload(bench.make_small(folder, 5000, per_folder=1), tree, unchanged="folders_unchanged")
 
 
-def speed(tensorway: bench.Tensorway, top: Path, rounds: int) -> None:
-    large, small, target = bench.make_large(top / "large", GIB), bench.make_small(top / "small", FILES), top / "target"
-    with rsync_daemon(top) as rsync:
-        print_figures(bench.measure([tensorway, rsync], large, small, target, rounds=rounds), GIB, FILES, ["rsync"])
+def speed(subjects: list[bench.Subject], top: Path, arguments: argparse.Namespace) -> None:
+    figures = []
+    for tree in arguments.trees:
+        figures += bench.measure(subjects, make(tree, top / tree, arguments), top, rounds=arguments.rounds)
+    print_figures(figures)
+    if arguments.record:
+        ours = {figure.workload: figure.seconds for figure in figures if figure.subject == bench.Tensorway.name}
+        metrics = {}
+        for figure in figures:
+            name = f"{figure.workload}_{figure.subject}"
+            metrics[f"{name}_seconds"] = figure.seconds
+            metrics[f"{name}_cpu_seconds"] = figure.cpu_seconds
+            metrics[f"{name}_peak_bytes"] = max(figure.sender_peak_bytes, figure.server_peak_bytes)
+            if figure.subject in PEERS:
+                metrics[f"{figure.workload}_times_{figure.subject}"] = figure.seconds / ours[figure.workload]
+        shape = ("trees", "peers", "data", "files", "delay", "dir")
+        record_figures("sync-peers", metrics, {name: getattr(arguments, name) for name in shape})
+
+
+def traffic(tensorway: bench.Tensorway, top: Path, arguments: argparse.Namespace) -> None:
+    large, small = (make(tree, top / tree, arguments).source for tree in ("large", "small"))
+    target = top / "target"
     print_traffic(bench.edit_share(tensorway, large, target), bench.fan_out_copies(tensorway, large, target))
     print(f"With the small files it sends {bench.fan_out_copies(tensorway, small, target):.3f}.")
 
@@ -67,24 +66,45 @@ def memory(tensorway: bench.Tensorway, top: Path, *, million: bool) -> None:
             os.mknod(f"{source}/sample-{number}")
     else:
         bench.make_large(source, 10 * GIB, files=1)
-    sender, receiver = tensorway.peak_bytes(source, top / "target")
-    print(f"The sender peaked at {sender / MIB:.0f} MiB, and the receiver at {receiver / MIB:.0f} MiB.")
+    sender, node = bench.peak_bytes(tensorway, source, top / "target")
+    print(f"The sender peaked at {sender / MIB:.0f} MiB, and the node's processes at {node / MIB:.0f} MiB together.")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    trees = "; ".join(f"{name}: {meaning}" for name, meaning in _TREES.items())
+    parser.add_argument("--trees", nargs="+", choices=_TREES, default=["large", "small"], help=trees)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--data", type=parse_size, default=GIB, metavar="SIZE")
+    parser.add_argument("--files", type=int, default=20_000)
+    parser.add_argument("--delay", type=float, default=0, metavar="MS", help="a round trip; needs root")
+    parser.add_argument("--dir", default="/dev/shm", help="where the files go")
+    parser.add_argument("--record", action="store_true", help="keep the times in the ledger")
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--traffic", action="store_true", help="instead, count what an edit and a fan-out send")
+    instead("--memory", action="store_true", help="instead, sync one file of 10 GiB")
+    instead("--million", action="store_true", help="instead, sync a million empty files in one folder")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--memory", action="store_true", help="instead, sync one file of 10 GiB")
-    parser.add_argument("--million", action="store_true", help="instead, sync a million empty files in one folder")
-    parser.add_argument("--dir", default="/dev/shm", help="where the files go")
-    arguments = parser.parse_args()
-    times = not (arguments.memory or arguments.million)
-    if times and not shutil.which("rsync"):
-        raise SystemExit("This needs rsync. Install it, or run 'tensorway bench sync'.")
-    with tempfile.TemporaryDirectory(prefix="tensorway-bench-", dir=arguments.dir) as scratch:
+    arguments, addresses = parse_arguments(), ("127.0.0.1", "127.0.0.1")
+    with contextlib.ExitStack() as stack:
+        if arguments.delay:
+            sync_delay.enter_own_network()
+            stack.enter_context(sync_delay.delayed_link(arguments.delay / 1000))
+            addresses = sync_delay.NEAR, sync_delay.FAR
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="tensorway-bench-", dir=arguments.dir))
         top = Path(scratch).resolve()
-        with bench.private_node(top) as tensorway:
-            speed(tensorway, top, arguments.rounds) if times else memory(tensorway, top, million=arguments.million)
+        tensorway = stack.enter_context(bench.private_node(top, *addresses))
+        if arguments.traffic:
+            traffic(tensorway, top, arguments)
+        elif arguments.memory or arguments.million:
+            memory(tensorway, top, million=arguments.million)
+        else:
+            peers = [stack.enter_context(PEERS[name](top, *addresses)) for name in arguments.peers]
+            speed([tensorway, *peers], top, arguments)
 
 
 if __name__ == "__main__":

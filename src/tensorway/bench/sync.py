@@ -1,8 +1,10 @@
 """Times whole `tensorway sync` commands through a private node, and counts what they send."""
 
 import contextlib
+import itertools
 import json
 import os
+import resource
 import shutil
 import statistics
 import subprocess
@@ -12,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import PIPE
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tensorway.errors import TensorwayError
 from tensorway.units import KIB, MIB
@@ -20,79 +22,70 @@ from tensorway.units import KIB, MIB
 LARGE_FILES = 4
 SMALL_FILE_BYTES = 4 * KIB
 FAN_OUT = 4
-_FILES_PER_FOLDER = 200
 _COMMAND = [sys.executable, "-m", "tensorway"]
+# A server may remember a folder that was removed behind its back, so no name is used twice.
+_TARGET_NAMES = (f"copy-{number}" for number in itertools.count())
 
 
 class Subject(Protocol):
     name: str
+    server_pid: int
 
-    def copy(self, source: Path, target: Path) -> object: ...
+    def start(self, source: Path, target: Path, /) -> subprocess.Popen[str]: ...
+
+
+class Workload(NamedTuple):
+    """A first copy of `source`. Those that are named follow it: a sync with no change, and one after small edits."""
+
+    source: Path
+    first: str
+    unchanged: str | None = None
+    edited: str | None = None
 
 
 @dataclass(frozen=True)
 class Figure:
     workload: str
     subject: str
+    files: int
+    data_bytes: int
     seconds: float  # the median
     fastest_seconds: float
     slowest_seconds: float
+    cpu_seconds: float  # the mean, of both ends together
+    # The sum over each end's processes, idle ones too.
+    sender_peak_bytes: int
+    server_peak_bytes: int
 
 
 class Tensorway:
     name = "tensorway"
 
-    def __init__(self, node: subprocess.Popen[str], address: str, environment: dict[str, str]) -> None:
-        self._node, self._address, self._environment = node, address, environment
+    def __init__(self, server_pid: int, address: str, environment: dict[str, str]) -> None:
+        self.server_pid, self._address, self._environment = server_pid, address, environment
 
-    def copy(self, source: Path, *targets: Path) -> Any:
-        return self._finish(self._start(source, targets))
-
-    def peak_bytes(self, source: Path, target: Path) -> tuple[int, int]:
-        """The most resident memory of the command, and of the node's process for this sync."""
-        command, peaks = self._start(source, [target]), [0, 0]
-        while command.poll() is None:
-            sessions = [pid for host in _children(self._node.pid) for pid in _children(host)]
-            peaks = [max(peaks[0], _peak_bytes(command.pid)), max([peaks[1], *map(_peak_bytes, sessions)])]
-            time.sleep(0.005)
-        self._finish(command)
-        return peaks[0], peaks[1]
-
-    def _start(self, source: Path, targets: Sequence[Path]) -> subprocess.Popen[str]:
+    def start(self, source: Path, *targets: Path) -> subprocess.Popen[str]:
         locations = [f"tw://{self._address}{target}" for target in targets]
         command = [*_COMMAND, "sync", "--no-fsync", "--json", str(source), *locations]
         return subprocess.Popen(command, env=self._environment, stdout=PIPE, stderr=PIPE, text=True)
 
-    @staticmethod
-    def _finish(command: subprocess.Popen[str]) -> Any:
-        report, complaint = command.communicate()
-        if command.returncode:
-            raise TensorwayError(f"The benchmark's sync failed: {complaint.strip().removeprefix('error: ')}")
-        return json.loads(report)
+    def copy(self, source: Path, *targets: Path) -> Any:
+        return json.loads(_finish(self.start(source, *targets)))
 
 
 @contextlib.contextmanager
-def private_node(folder: Path) -> Iterator[Tensorway]:
+def private_node(folder: Path, host: str = "127.0.0.1", seen_as: str = "127.0.0.1") -> Iterator[Tensorway]:
     """A node that serves `folder`, under a token of its own."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TENSORWAY_")}
     environment["TENSORWAY_TOKEN"] = os.urandom(16).hex()
-    flags = [
-        "--listen",
-        "127.0.0.1:0",
-        "--memory",
-        "1MiB",
-        "--state-dir",
-        f"{folder}/state",
-        "--allow-path",
-        str(folder),
-    ]
+    flags = [f"--listen={host}:0", "--memory=1MiB", f"--state-dir={folder}/state", f"--allow-path={folder}"]
     with subprocess.Popen([*_COMMAND, "serve", *flags], env=environment, stdout=PIPE, stderr=PIPE, text=True) as node:
         assert node.stdout
         assert node.stderr
         try:
             if not (line := node.stdout.readline()):
                 raise TensorwayError(f"The benchmark's node did not start: {node.stderr.read().strip()}")
-            yield Tensorway(node, line.split()[-1], environment)
+            yield Tensorway(node.pid, f"{seen_as}:{line.strip().rpartition(':')[2]}", environment)
         finally:
             node.terminate()
 
@@ -109,46 +102,63 @@ def make_large(folder: Path, total_bytes: int, files: int = LARGE_FILES) -> Path
     return folder
 
 
-def make_small(folder: Path, files: int) -> Path:
+def make_small(folder: Path, files: int, *, size: int = SMALL_FILE_BYTES, per_folder: int = 200) -> Path:
     for number in range(files):
-        below = folder / f"part-{number // _FILES_PER_FOLDER}"
-        if number % _FILES_PER_FOLDER == 0:
+        below = folder / f"part-{number // per_folder}"
+        if number % per_folder == 0:
             below.mkdir(parents=True)
-        (below / f"sample-{number}.bin").write_bytes(os.urandom(SMALL_FILE_BYTES))
+        (below / f"sample-{number}.bin").write_bytes(os.urandom(size))
     return folder
 
 
-def measure(subjects: Sequence[Subject], large: Path, small: Path, target: Path, *, rounds: int) -> list[Figure]:
-    """The subjects take turns in each round, and the first round only warms up. Its copies are compared."""
-    times: dict[tuple[str, str], list[float]] = {}
-    for workloads, source in ((["large"], large), (["small", "unchanged"], small)):
-        for number in range(rounds + 1):
-            for subject in subjects:
-                for workload in workloads:
-                    started = time.perf_counter()
-                    subject.copy(source, target)
-                    times.setdefault((workload, subject.name), []).append(time.perf_counter() - started)
-                if number == 0:
-                    check_copy(source, target)
-                shutil.rmtree(target)
-    return [
-        Figure(workload, name, statistics.median(seconds[1:]), min(seconds[1:]), max(seconds[1:]))
-        for (workload, name), seconds in times.items()
-    ]
+def measure(subjects: Sequence[Subject], workload: Workload, top: Path, *, rounds: int) -> list[Figure]:
+    """The subjects take turns in each round. One more comes first, untimed, in which their memory is watched.
+
+    Every copy is compared with the source.
+    """
+    source, steps = workload.source, [name for name in workload[1:] if isinstance(name, str)]
+    peaks: dict[tuple[str, str], tuple[int, int]] = {}
+    times: dict[tuple[str, str], list[tuple[float, float]]] = {}
+    for number, subject in itertools.product(range(rounds + 1), subjects):
+        target = top / next(_TARGET_NAMES)
+        for step in steps:
+            if step == workload.edited:
+                for file in source.rglob("*.bin"):
+                    _edit(file)
+            if number:
+                times.setdefault((step, subject.name), []).append(_time(subject, source, target))
+            else:
+                peaks[step, subject.name] = peak_bytes(subject, source, target)
+        _check_copy(source, target)
+        shutil.rmtree(target)
+    sizes, figures = [file.stat().st_size for file in source.rglob("*.bin")], []
+    for key in itertools.product(steps, [subject.name for subject in subjects]):
+        seconds, cpu_seconds = zip(*times[key], strict=True)
+        spread = statistics.median(seconds), min(seconds), max(seconds)
+        figures.append(Figure(*key, len(sizes), sum(sizes), *spread, statistics.mean(cpu_seconds), *peaks[key]))
+    return figures
+
+
+def peak_bytes(subject: Subject, source: Path, target: Path) -> tuple[int, int]:
+    """The most resident memory of the command's processes, and of the server's."""
+    command, sender, server = subject.start(source, target), 0, 0
+    while command.poll() is None:
+        sender = max(sender, sum(map(_peak_bytes, _family(command.pid))))
+        server = max(server, sum(map(_peak_bytes, _family(subject.server_pid))))
+        time.sleep(0.005)
+    _finish(command)
+    return sender, server
 
 
 def edit_share(tensorway: Tensorway, large: Path, target: Path) -> float:
     """Bytes on the wire, both ways, after a contiguous 1% of a file is rewritten, as a share of the file."""
     file = min(large.iterdir())
-    size = file.stat().st_size
     tensorway.copy(file, target)
-    with file.open("r+b") as edited:
-        edited.seek(size // 3)
-        edited.write(os.urandom(size // 100))
+    _edit(file)
     wire_bytes: int = tensorway.copy(file, target)["wire_bytes"]
     _check_file(file, target / file.name)
     shutil.rmtree(target)
-    return wire_bytes / size
+    return wire_bytes / file.stat().st_size
 
 
 def fan_out_copies(tensorway: Tensorway, source: Path, target: Path) -> float:
@@ -156,33 +166,67 @@ def fan_out_copies(tensorway: Tensorway, source: Path, target: Path) -> float:
     targets = [target / letter for letter in "abcd"[:FAN_OUT]]
     wire_bytes: int = tensorway.copy(source, *targets)["wire_bytes"]
     for copy in targets:
-        check_copy(source, copy)
+        _check_copy(source, copy)
     shutil.rmtree(target)
     return wire_bytes / sum(file.stat().st_size for file in source.rglob("*.bin"))
 
 
-def check_copy(source: Path, target: Path) -> None:
+def _edit(file: Path) -> None:
+    before = file.stat()
+    with file.open("r+b") as edited:
+        edited.seek(before.st_size // 3)
+        edited.write(os.urandom(before.st_size // 100))
+    # Some programs compare whole seconds.
+    os.utime(file, (before.st_atime, before.st_mtime - 10))
+
+
+def _time(subject: Subject, source: Path, target: Path) -> tuple[float, float]:
+    def cpu_seconds() -> float:
+        ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return ended.ru_utime + ended.ru_stime + sum(map(_cpu_seconds, _family(subject.server_pid)))
+
+    cpu_before, started = cpu_seconds(), time.perf_counter()
+    _finish(subject.start(source, target))
+    seconds = time.perf_counter() - started
+    time.sleep(0.05)  # The server's process for this sync may still be ending.
+    return seconds, cpu_seconds() - cpu_before
+
+
+def _finish(command: subprocess.Popen[str]) -> str:
+    output, complaint = command.communicate()
+    if command.returncode:
+        raise TensorwayError(f"The benchmark's sync failed: {complaint.strip().removeprefix('error: ')}")
+    return output
+
+
+def _check_copy(source: Path, target: Path) -> None:
     for file in source.rglob("*.bin"):
         _check_file(file, target / file.relative_to(source))
 
 
 def _check_file(file: Path, copy: Path) -> None:
-    with file.open("rb") as one, copy.open("rb") as other:
-        while (piece := one.read(MIB)) == other.read(MIB):
+    with file.open("rb", buffering=0) as one, copy.open("rb", buffering=0) as other:
+        while (piece := one.read(64 * KIB)) == other.read(64 * KIB):
             if not piece:
                 return
     raise TensorwayError(f"{copy} differs from {file}. Suspect this host's memory or disk.")
 
 
-def _children(pid: int) -> list[int]:
-    try:
-        return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
-    except OSError:
-        return []
+def _family(pid: int) -> list[int]:
+    return [pid, *(each for child in _about(pid, f"task/{pid}/children").split() for each in _family(int(child)))]
+
+
+def _cpu_seconds(pid: int) -> float:
+    """Its own, and that of its children that have ended."""
+    return sum(map(int, _about(pid, "stat").rpartition(")")[2].split()[11:15])) / os.sysconf("SC_CLK_TCK")
 
 
 def _peak_bytes(pid: int) -> int:
+    return sum(map(int, _about(pid, "status").partition("VmHWM:")[2].split()[:1])) * KIB
+
+
+def _about(pid: int, name: str) -> str:
     try:
-        return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) * KIB
-    except (OSError, IndexError):
-        return 0
+        return Path(f"/proc/{pid}/{name}").read_text()
+    except OSError:
+        return ""

@@ -43,42 +43,40 @@ def sync(
             print("making the files ...", file=sys.stderr)
             large, small = bench.make_large(top / "large", size), bench.make_small(top / "small", files)
             print("timing ...", file=sys.stderr)
-            figures = bench.measure([tensorway], large, small, top / "target", rounds=rounds)
+            workloads = bench.Workload(large, "large"), bench.Workload(small, "small", "unchanged")
+            figures = [figure for each in workloads for figure in bench.measure([tensorway], each, top, rounds=rounds)]
             edit = bench.edit_share(tensorway, large, top / "target")
             copies = bench.fan_out_copies(tensorway, large, top / "target")
     traffic = {"edit_wire_share": edit, "fan_out_copies": copies}
     if as_json:
         print_json({"figures": [dataclasses.asdict(figure) for figure in figures], **traffic})
     else:
-        print_figures(figures, size, files)
+        print_figures(figures)
         print_traffic(edit, copies)
     if record:
         metrics = {f"{figure.workload}_seconds": figure.seconds for figure in figures}
         record_figures("sync", metrics | traffic, {"data_bytes": size, "files": files, "dir": str(folder.resolve())})
 
 
-def print_figures(figures: Sequence[bench.Figure], size: int, files: int, baselines: Sequence[str] = ()) -> None:
-    times = {(figure.workload, figure.subject): figure.seconds for figure in figures}
-    titles = {
-        "large": f"{format_size(size)} in {bench.LARGE_FILES} files",
-        "small": f"{files:,} files of {format_size(bench.SMALL_FILE_BYTES)}",
-        "unchanged": "the same, unchanged",
-    }
-    rows = [["workload", "with", "seconds", "range", "rate", *(f"x {name}" for name in baselines)]]
+def print_figures(figures: Sequence[bench.Figure]) -> None:
+    """The last column is Tensorway's speed as a multiple of that row's."""
+    ours = {figure.workload: figure.seconds for figure in figures if figure.subject == bench.Tensorway.name}
+    rows = [["workload", "files", "with", "seconds", "range", "CPU s/GB", "sender MiB", "server MiB", "times"]]
     rows += [
         [
-            title,
+            figure.workload,
+            f"{figure.files:,} x {format_size(figure.data_bytes / figure.files)}",
             figure.subject,
             f"{figure.seconds:.3f}",
             f"{figure.fastest_seconds:.3f}-{figure.slowest_seconds:.3f}",
-            f"{size / figure.seconds / 1e9:.2f} GB/s" if name == "large" else f"{files / figure.seconds:,.0f} files/s",
-            *(f"{times[name, baseline] / figure.seconds:.2f}" for baseline in baselines),
+            f"{figure.cpu_seconds / figure.data_bytes * 1e9:.2f}",
+            f"{figure.sender_peak_bytes / MIB:.0f}",
+            f"{figure.server_peak_bytes / MIB:.0f}",
+            f"{figure.seconds / ours[figure.workload]:.2f}",
         ]
-        for name, title in titles.items()
         for figure in figures
-        if figure.workload == name
     ]
-    print_table(rows, text_columns=2)
+    print_table(rows if len(figures) > len(ours) else [row[:-1] for row in rows], text_columns=3)
 
 
 def print_traffic(edit: float, copies: float) -> None:
