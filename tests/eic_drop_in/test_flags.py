@@ -115,7 +115,7 @@ def test_a_bad_timeout_is_named_with_its_line(write, value):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("--tensorway_transport=rdma", "is 'rdma'. Choose auto, shm or tcp"),
+        ("--tensorway_transport=rdma", "is 'rdma'. Choose auto, shm, tcp or ucx"),
         ("--other=1 --tensorway_namespace=a", "shares its line with --tensorway_namespace"),
         ("--tensorway_namespace=a --other=1", "shares its line with --other"),
         ('--tensorway_namespace="team', "quotes do not enclose it"),
@@ -133,3 +133,12 @@ def test_a_file_that_cannot_be_read_rightly_is_refused_with_the_cause(write, con
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(UsageError, match=r"flag_file .*gone cannot be read \(No such file"):
         read_flags(tmp_path / "gone")
+
+
+@pytest.mark.parametrize(("depth", "each"), [(2000, 1), (10, 10)], ids=["deep", "wide"])
+def test_includes_are_bounded(write, depth, each):
+    write("", "0")
+    for level in range(depth):
+        top = write("--flagfile=" + f"{level}," * each, str(level + 1))
+    with pytest.raises(UsageError, match="more than 64 included files"):
+        read_flags(top)

@@ -1,6 +1,7 @@
 """Reads the gflags file that `InitOption.flag_file` names."""
 
 import codecs
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from tensorway.errors import UsageError
 from tensorway.units import MIB
 
 MAX_FILE_BYTES = MIB
+MAX_INCLUDES = 64
 MAX_TIMEOUT_MS = 2**31 - 1
 
 _TIMEOUTS = ("eic_client_rpc_timeout_in_ms", "eic_client_kv_req_timeout_in_ms")
@@ -54,7 +56,7 @@ def read_flags(path: str | os.PathLike[str] | None) -> Flags:
     """Returns the settings in a file and those that it includes. The last value of a flag wins."""
     if not path:
         return Flags()
-    last = {flag.name: flag for flag in _read(_expand(path), ())}
+    last = {flag.name: flag for flag in _read(_expand(path), (), itertools.count(1))}
     timeouts = [_seconds(last[name]) for name in _TIMEOUTS if name in last]
     namespace, transport, token = (last[name] if name in last and last[name].value else None for name in _OURS)
     return Flags(
@@ -88,7 +90,7 @@ def _expand(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)
 
 
-def _read(path: Path, including: tuple[_Flag, ...]) -> Iterator[_Flag]:
+def _read(path: Path, including: tuple[_Flag, ...], includes: Iterator[int]) -> Iterator[_Flag]:
     for flag in _parse(path, _load(path, including)):
         if flag.name != "flagfile":
             yield flag
@@ -98,7 +100,9 @@ def _read(path: Path, including: tuple[_Flag, ...]) -> Iterator[_Flag]:
             nested = flag.locate(name)
             if any(os.path.realpath(nested) == os.path.realpath(link.file) for link in chain):
                 raise UsageError(flag.explain(f"names {nested}, which includes itself. Remove this line."))
-            yield from _read(nested, chain)
+            if next(includes) > MAX_INCLUDES:
+                raise UsageError(flag.explain(f"makes more than {MAX_INCLUDES} included files in all. Merge some."))
+            yield from _read(nested, chain, includes)
 
 
 def _load(path: Path, including: tuple[_Flag, ...]) -> str:
