@@ -111,6 +111,8 @@ def test_a_bad_row_is_named_and_nothing_is_stored(load):
         ("0.4,", "NaN,", "line 3: 'mfu' is 'NaN'"),
         ("comment\n", "comment\n,,,,,days,,,\n", "line 2: 'step_time' is 'days', which is neither"),
         ("2025-03-14", "12345", "not a whole date"),
+        ("2025-03-14", "2025-03-14 14:" + "4" * 40, "not a whole date"),
+        (",8,", f",{'8' * 5000},", "line 3: 'chips' is '888"),
         ("12.5", "12%", "cannot be in %"),
         (",8,", ",-8,", "line 3: hardware_num_chips"),
         (",8,", ",,", "line 3: It does not give the chips. Pass --chips"),
@@ -125,6 +127,11 @@ def test_a_bad_row_is_named_and_nothing_is_stored(load):
     ]:
         result = load(CLEAN.replace(old, new))
         assert (result.code, message in result.err, result.runs) == (2, True, []), result.err
+
+
+def test_a_rate_worked_out_from_a_row_is_checked_too(load):
+    result = load("step_time,batch,seq\n1e-320,8,8\n", *IDS, "--chips", 8)
+    assert ("line 2: metrics_tokens_per_second is inf" in result.err, result.runs) == (True, [])
 
 
 def test_equal_rows_are_separate_runs_and_a_grown_file_adds_only_its_new_ones(load):

@@ -184,12 +184,24 @@ def test_mlperf_runs_without_blocks_say_what_was_assumed_or_that_they_failed(loa
         (mllog((0, "global_batch_size", -1, {})), "line 1: global_batch_size is -1"),
         (mllog(*SETTINGS) + ":::MLLOG {broken\n", "line 11: :::MLLOG is not followed"),
         (gzip.compress(console().encode(), mtime=0)[:-20], "damaged gzip"),
+        (console().replace("Tokens/s/device: ", "Tokens/s/device: -"), "log-1: metrics_tokens_per_second is -12000"),
+        (console([2.0] * 3).replace("3000.000", "1e308"), "log-1: metrics_tokens_per_second is inf"),
+        (mllog((0, "global_batch_size", 1e-320, {})), "line 1: global_batch_size is 1e-320"),
+        ('{"run_id": "a", "named_metrics": 1}', "line 1: named_metrics is 1, which is not a dict"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "bytes",
 )
 def test_a_bad_log_is_named_and_nothing_is_stored(load, content, message):
     result = load(console(), content, flags=["--chips", 4])
     assert (result.code, message in result.err, result.runs) == (2, True, []), result.err
+
+
+def test_a_rate_that_would_take_endless_chips_gives_no_count(load):
+    assert "Pass --chips" in load(console([2.0] * 3).replace("3000.000", "1e-320")).err
+
+
+def test_a_file_that_is_not_in_the_encoding_given_is_named(load):
+    assert "log-0: It is not utf-16" in load(console(), flags=["--encoding", "utf-16"]).err
 
 
 def test_a_log_can_come_through_a_pipe(register):

@@ -94,6 +94,27 @@ def test_each_refused_row_is_reported_and_stays_until_it_is_accepted(ledger, ser
     assert service.ids() == ["bad-1", "bad-2", "good"]
 
 
+def test_excluding_a_refused_run_sets_it_aside_until_that_is_undone(ledger, pusher, service):
+    ledger.write([run("bad"), run("slow")])
+    ledger.exclude("slow")
+    service.refuse = lambda row: "invalid" if row["run_id"] == "bad" else None
+    assert (pusher.push().waiting, service.ids()) == (1, ["slow"])
+    ledger.exclude("bad")
+    report = pusher.push()
+    assert (report.waiting, report.problems) == (0, [])
+    service.refuse = lambda row: None
+    ledger.exclude("bad", reason=None)
+    assert (pusher.push().sent, service.ids()) == (1, ["bad", "slow"])
+
+
+def test_an_mfu_that_is_filled_in_after_the_push_is_no_clash(pusher, service):
+    imported = {"run_source": "import", "metrics_tflops_per_second": 400}
+    pusher.write([run("a", **imported)])
+    report = pusher.write([run("a", metrics_mfu=0.4, **imported)]).push
+    assert (report.waiting, report.problems, service.ids()) == (0, [], ["a"])
+    assert "keeps its own 'a', which differs in metrics_mfu" in report.notes[0]
+
+
 @pytest.mark.parametrize("fault", [(503, "backendError"), (403, "rateLimitExceeded"), (404, "notFound"), "lost reply"])
 def test_a_passing_fault_is_retried_without_a_duplicate(ledger, pusher, service, fault):
     ledger.write([run("a"), run("b")])

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from tensorway.runs.chips import peak_tflops
+from tensorway.runs.clean import clean_value
 from tensorway.runs.errors import LedgerDownError
 from tensorway.runs.ledger import Ledger
 from tensorway.runs.schema import HARDWARE, MODELS, Run, Table
@@ -15,11 +16,15 @@ class Deriver:
         self._registered = functools.cache(self._look_up)
 
     def fill_in(self, run: Run, *, estimate_flops: bool = False) -> list[str]:
-        """Sets tokens a second and MFU where they are missing. Returns what the user should know about them."""
+        """Sets tokens a second and MFU where they are missing. Returns what the user should know about them.
+
+        Raises InvalidRowError for a rate that cannot be.
+        """
         notes = []
         if run.metrics_tokens_per_second is None and run.metrics_step_time:
             tokens = (run.workload_gbs or 0) * (run.workload_sequence_length or 0)
             run.metrics_tokens_per_second = tokens / run.metrics_step_time or None
+        run.metrics_tokens_per_second = clean_value("metrics_tokens_per_second", float, run.metrics_tokens_per_second)
         if run.metrics_mfu is not None:
             return []
         tflops = run.metrics_tflops_per_second

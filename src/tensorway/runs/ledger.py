@@ -4,8 +4,6 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-import sqlalchemy as sa
-
 from tensorway.errors import MissingExtraError, UsageError, VersionError
 from tensorway.runs import bigquery_settings, spool
 from tensorway.runs.bigquery_settings import BigQuery
@@ -15,7 +13,6 @@ from tensorway.runs.errors import BigQueryError, LedgerDownError, UnknownIdError
 from tensorway.runs.results import PushReport, Receipt, logger
 from tensorway.runs.schema import REAL, RUNS, TEST, Place, Row, Run, table_of
 from tensorway.runs.store import Store
-from tensorway.runs.tables import outbox
 from tensorway.units import check_seconds
 
 R = TypeVar("R", bound=Row)
@@ -147,11 +144,10 @@ class Ledger:
         return pulled
 
     def _push(self, config: BigQuery, report: PushReport, patience: float, *, brief: bool) -> None:
-        from tensorway.runs.push import push
+        from tensorway.runs.push import push, waiting
 
         push(self._store.database, config, report, patience, brief=brief)
-        with self._store.database.reading() as connection:
-            report.waiting = connection.scalar(sa.select(sa.func.count()).select_from(outbox)) or 0
+        report.waiting = waiting(self._store.database)
 
     def _recover(self, report: PushReport) -> None:
         database = self._store.database

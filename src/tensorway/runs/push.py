@@ -24,12 +24,25 @@ from tensorway.runs.errors import BigQueryError, InvalidRowError
 from tensorway.runs.results import PushReport
 from tensorway.runs.schema import REGISTRIES, RUNS, TABLES, Place, Row, Table
 from tensorway.runs.store import BATCH_ROWS, Store
-from tensorway.runs.tables import outbox
+from tensorway.runs.tables import outbox, runs
 
 # The service takes 10 MB a request. This leaves room for what the client puts around each row.
 MAX_REQUEST_BYTES = 9_000_000
 # Enough to tell another team's run of the same id from our own, without paying to scan the wide columns.
 _RUN_IDENTITY = ("model_id", "hardware_id", "software_id", "metrics_step_time", "metrics_mfu")
+# A run that BigQuery will never take must not fail every push, so excluding it sets it aside.
+_IS_DUE = outbox.c.refusal.is_(None) | ~sa.exists().where(
+    outbox.c.table_name == RUNS.name,
+    runs.c.run_id == outbox.c.row_id,
+    runs.c.project == outbox.c.project,
+    runs.c.dataset == outbox.c.dataset,
+    runs.c.excluded.is_not(None),
+)
+
+
+def waiting(database: Database) -> int:
+    with database.reading() as connection:
+        return connection.scalar(sa.select(sa.func.count()).select_from(outbox).where(_IS_DUE)) or 0
 
 
 def push(database: Database, config: BigQuery, report: PushReport, patience_seconds: float, *, brief: bool) -> None:
@@ -39,7 +52,7 @@ def push(database: Database, config: BigQuery, report: PushReport, patience_seco
             report.problems.append("Another push of this ledger is still running.")
             return
         deadline = time.monotonic() + patience_seconds if brief else math.inf
-        wanted = outbox.c.refusal.is_(None) if brief else sa.true()
+        wanted = outbox.c.refusal.is_(None) if brief else _IS_DUE
         with database.reading() as connection:
             query = sa.select(outbox.c.project, outbox.c.dataset, outbox.c.table_name).where(wanted).distinct()
             groups = sorted(connection.execute(query), key=lambda group: list(TABLES).index(group[2]))
@@ -110,7 +123,8 @@ class _Sender:
         for key, theirs in self.remote.lookup(self.table, list(rows), self.identity).items():
             ours = rows.pop(key)
             differing = ", ".join(name for name in self.identity if (theirs[name] or None) != (ours.get(name) or None))
-            if differing and self.table is RUNS:
+            # A repeated import may have filled in an MFU since the run was sent.
+            if differing and self.table is RUNS and (differing, theirs.get("metrics_mfu")) != ("metrics_mfu", None):
                 clashes[key] = f"it holds another run of that id, which differs in {differing}"
                 continue
             if differing:

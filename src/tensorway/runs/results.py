@@ -16,7 +16,7 @@ class PushReport:
     sent: int = 0
     already_there: int = 0
     waiting: int = 0
-    """Rows still in the outbox, the refused ones among them."""
+    """Rows still in the outbox, the refused ones among them unless they are excluded."""
     destinations: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     """A sentence for each refused row, and for each fault that stopped the push."""

@@ -25,6 +25,11 @@ def option(metavar: str, text: str | None = None, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, show_default=False)
 
 
+def example(arguments: str) -> str:
+    """The end of a command's help. The mark keeps its line from being wrapped."""
+    return f"\b\nExample:\n  tensorway runs {arguments}"
+
+
 def ledger(
     url: Annotated[
         str | None, option("URL", "A file, or postgresql://... Default: TENSORWAY_RUNS.", "--ledger")

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tensorway.cli.common import print_table
-from tensorway.cli.runs.options import option, pairs, with_options
+from tensorway.cli.common import JsonOption, print_json, print_table
+from tensorway.cli.runs.options import example, option, pairs, with_options
 from tensorway.errors import UsageError
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ Description = Annotated[str | None, option("TEXT")]
 SetOption = Annotated[list[str] | None, option("COLUMN=VALUE", "Any other column. Repeatable.", "--set")]
 
 
-@app.command()
+@app.command(epilog=example("register model llama3-8b --billions 8"))
 @with_options
 def model(
     ledger: "Ledger",
@@ -29,13 +29,14 @@ def model(
     billions: Annotated[float | None, option("NUMBER", "Parameters, in billions.")] = None,
     description: Description = None,
     field: SetOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Register a model."""
     values = {"name": name, "variant": variant, "parameter_size_in_billions": billions, "description": description}
-    _register(ledger, "model_info", key, values, field, defaults={"name": key, "variant": ""})
+    _register(ledger, "model_info", key, values, field, as_json, defaults={"name": key, "variant": ""})
 
 
-@app.command()
+@app.command(epilog=example("register hardware a3mega --chip H100"))
 @with_options
 def hardware(
     ledger: "Ledger",
@@ -49,6 +50,7 @@ def hardware(
     chips_per_node: Annotated[int | None, option("COUNT")] = None,
     description: Description = None,
     field: SetOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Register a kind of machine. A built-in chip brings its peak and memory."""
     from tensorway.runs.chips import CHIPS, find_chip
@@ -64,7 +66,9 @@ def hardware(
         }
     values = {"bf_16_tflops": tflops, "memory": memory, "chips_per_node": chips_per_node, "description": description}
     blank = dict.fromkeys(["gcp_accelerator_name", "hardware_type", "provider_name"], "")
-    row = _register(ledger, "hardware_info", key, values, field, defaults=blank | facts, reset=facts if chip else {})
+    row = _register(
+        ledger, "hardware_info", key, values, field, as_json, defaults=blank | facts, reset=facts if chip else {}
+    )
     if row and row.bf_16_tflops:
         print(f"MFU is measured against {row.bf_16_tflops:,} TFLOP/s a chip, for BF16.", file=sys.stderr)
     elif row:
@@ -72,7 +76,7 @@ def hardware(
         print(f"note: Its runs get no MFU until you pass --tflops, or --chip with one of: {names}.", file=sys.stderr)
 
 
-@app.command()
+@app.command(epilog=example("register software maxtext --framework JAX"))
 @with_options
 def software(
     ledger: "Ledger",
@@ -81,14 +85,15 @@ def software(
     trainer: Annotated[str | None, option("NAME", "Such as MaxText or torchtitan.")] = None,
     description: Description = None,
     field: SetOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Register a software stack."""
     values = {"ml_framework": framework, "training_framework": trainer, "description": description}
     defaults = {"ml_framework": "", "training_framework": "", "os": ""}
-    _register(ledger, "software_info", key, values, field, defaults=defaults)
+    _register(ledger, "software_info", key, values, field, as_json, defaults=defaults)
 
 
-@app.command()
+@app.command(epilog=example("register storage scratch --product Lustre"))
 @with_options
 def storage(
     ledger: "Ledger",
@@ -97,10 +102,11 @@ def storage(
     config: Annotated[str | None, option("JSON")] = None,
     description: Description = None,
     field: SetOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Register a storage system."""
     values = {"storage_product": product, "config": config, "description": description}
-    _register(ledger, "storage_info", key, values, field, defaults={})
+    _register(ledger, "storage_info", key, values, field, as_json, defaults={})
 
 
 def _register(
@@ -109,11 +115,13 @@ def _register(
     key: str | None,
     values: dict[str, Any],
     fields: list[str] | None,
+    as_json: bool,
     *,
     defaults: dict[str, Any],
     reset: dict[str, Any] | None = None,
 ) -> Any:
     """A new id starts from `defaults`. A known one keeps what is neither in `reset` nor given."""
+    from tensorway.runs.export import as_dict
     from tensorway.runs.schema import TABLES
     from tensorway.runs.text import plain
     from tensorway.runs.unknown import did_you_mean
@@ -125,6 +133,9 @@ def _register(
     if key is None:
         if given or reset:
             raise UsageError(f"Name the id to register: tensorway runs register {table.noun} ID")
+        if as_json:
+            print_json([as_dict(table, row) for row in ledger.query(table.row_type)])
+            return None
         names = [name for name in table.columns if not name.startswith("update_")]
         rows = [[plain(getattr(row, name) or "") for name in names] for row in ledger.query(table.row_type)]
         used = [index for index in range(len(names)) if index == 0 or any(row[index] for row in rows)]
@@ -136,4 +147,7 @@ def _register(
     row = table.make({**start, **(reset or {}), "update_person_ldap": None, **given, table.key: key})
     row.update_timestamp = None
     print(ledger.write([row]), file=sys.stderr)
-    return ledger.query(table.row_type, **{table.key: key})[0]
+    [stored] = ledger.query(table.row_type, **{table.key: key})
+    if as_json:
+        print_json(as_dict(table, stored))
+    return stored

@@ -98,11 +98,15 @@ def push(ledger: "Ledger", timeout: TimeoutOption = 120, as_json: JsonOption = F
     raise typer.Exit(1 if done.problems else 0)
 
 
-def pull(ledger: "Ledger", timeout: TimeoutOption = 120) -> None:
+def pull(ledger: "Ledger", timeout: TimeoutOption = 120, as_json: JsonOption = False) -> None:
     """Bring the team's registered ids from BigQuery."""
     from tensorway.runs.text import count
 
-    print(f"Pulled {count(ledger.pull(timeout=timeout), 'new or changed id')}.")
+    pulled = ledger.pull(timeout=timeout)
+    if as_json:
+        print_json({"pulled": pulled})
+    else:
+        print(f"Pulled {count(pulled, 'new or changed id')}.")
 
 
 @contextlib.contextmanager

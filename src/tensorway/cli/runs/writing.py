@@ -113,6 +113,7 @@ def exclude(
     run: RunArgument,
     reason: Annotated[str, option("TEXT", "Why; `show` and the report give it.")] = "excluded",
     undo: Annotated[bool, typer.Option("--undo", help="Compare with it again.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Leave a bad run out of comparisons. It stays in the ledger."""
     from tensorway.runs.text import plain
@@ -120,6 +121,8 @@ def exclude(
     run_id = ledger.get(run).run_id
     ledger.exclude(run_id, reason=None if undo else reason)
     print(f"{plain(run_id)} {'counts again' if undo else 'is left out of comparisons'}.", file=sys.stderr)
+    if as_json:
+        print_json({"run_id": run_id, "excluded": ledger.get(run_id).excluded})
 
 
 def _regular_file(path: Path, stack: contextlib.ExitStack) -> Path:

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorway.runs.clean import MAX_TEXT_CHARACTERS, clean_row
+from tensorway.runs.clean import MAX_TEXT_CHARACTERS, clean_row, clean_value
 from tensorway.runs.context import current_user
 from tensorway.runs.derive import Deriver
-from tensorway.runs.errors import InvalidRowError
 from tensorway.runs.importers import maxtext, mlperf, spreadsheet
 from tensorway.runs.importers.files import Source
 from tensorway.runs.importers.steps import LoggedRun
@@ -77,9 +76,10 @@ class Import:
             logged.tokens_per_step and run.metrics_step_time and not (run.workload_gbs and run.workload_sequence_length)
         ):
             run.metrics_tokens_per_second = logged.tokens_per_step / run.metrics_step_time
-        notes += self._deriver.fill_in(run, estimate_flops=True)
+        with logged.source.blamed(None):
+            notes += self._deriver.fill_in(run, estimate_flops=True)
+            run.logs_other = clean_value("logs_other", str, " ".join(notes) or None)
         self._note(logged.source, notes)
-        run.logs_other = " ".join(notes) or None
         return run
 
     def _from_table(self, source: Source, lines: Iterator[tuple[int, dict[str, Any]]]) -> Iterator[Row]:
@@ -88,7 +88,9 @@ class Import:
             if table := _registry_of(values):
                 yield self._checked(source, line, table, values)
                 continue
-            named = self.given.get("named_metrics", {}) | (values.get("named_metrics") or {})
+            named = values.get("named_metrics") or {}
+            if isinstance(named, dict):
+                named = self.given.get("named_metrics", {}) | named
             values = {"result_success": True, **self.given, **values, "named_metrics": named}
             is_new = "run_id" not in values
             if is_new:
@@ -101,7 +103,8 @@ class Import:
                 raise source.error(line, "It holds no metric. Remove it if it is not a run, or mark it as failed.")
             # A row with an id may be an export, which must come back as it left.
             if is_new:
-                self._note(source, self._deriver.fill_in(run))
+                with source.blamed(line):
+                    self._note(source, self._deriver.fill_in(run))
             yield run
 
     def _note(self, source: Source, notes: list[str]) -> None:
@@ -113,10 +116,8 @@ class Import:
             raise source.error(line, f"It does not give the {what}. Pass {', '.join(flags)}.")
         if unknown := [name for name in values if name not in table.columns]:
             raise source.error(line, f"{table.name} has no column {unknown[0]!r}.")
-        try:
+        with source.blamed(line):
             return clean_row(table, {"update_person_ldap": self._user, **values})
-        except InvalidRowError as error:
-            raise source.error(line, error) from None
 
 
 def _detect(source: Source) -> str | spreadsheet.Layout:

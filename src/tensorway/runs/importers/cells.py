@@ -21,7 +21,8 @@ _DURATION = re.compile(r"(\d{1,9}):([0-5]\d):([0-5]\d(?:[.,]\d{1,9})?)")
 _NUMBER = re.compile(
     rf"([-+]?)([\d.,][\d.,' \u2019\xa0\u202f\u2009]{{0,60}}?)(e[-+]?\d{{1,3}})?\s*({'|'.join(UNITS)})?", re.IGNORECASE
 )
-# Most cells are of this kind, and need no second reading once the point is known to be the decimal mark.
+# Most cells are of these kinds, and need no second reading once the point is known to be the decimal mark.
+_WHOLE = re.compile(r"[0-9]{1,30}")
 _PLAIN = re.compile(r"[0-9]{1,30}\.[0-9]{1,30}")
 _OTHER_MARK = {".": ",", ",": "."}
 # For each decimal mark: digits grouped in threes or in India's way, or not at all; then a fraction.
@@ -48,7 +49,7 @@ def _readings(cell: str) -> tuple[dict[str, Decimal], str | None]:
 
 
 def is_number(cell: str) -> bool:
-    return bool(cell.isdecimal() or _PLAIN.fullmatch(cell) or _readings(cell)[0])
+    return bool(_WHOLE.fullmatch(cell) or _PLAIN.fullmatch(cell) or _readings(cell)[0])
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
@@ -64,7 +65,7 @@ def decimal_marks(cells: Iterable[str]) -> set[str]:
 
 def read_number(cell: str, mark: str | None, *, whole: bool = False) -> tuple[Decimal, str | None]:
     """Returns the number and its unit. `mark` is the decimal mark, as far as it is known."""
-    if cell.isdecimal() or (mark == "." and _PLAIN.fullmatch(cell)):
+    if _WHOLE.fullmatch(cell) or (mark == "." and _PLAIN.fullmatch(cell)):
         return Decimal(cell), None
     if duration := _DURATION.fullmatch(cell):
         hours, minutes, seconds = (Decimal(part.replace(",", ".")) for part in duration.groups())
@@ -97,7 +98,7 @@ def read_time(cell: str, day_first: bool | None) -> datetime:
     try:
         parsed = _parse_time(cell, day_first)
         return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
-    except (ValueError, OverflowError, OSError, parser.UnknownTimezoneWarning):
+    except (ValueError, ArithmeticError, OSError, parser.UnknownTimezoneWarning):
         raise CellError("which is not a whole date in a known zone. Write it like 2025-03-31T14:00:00Z.") from None
 
 

@@ -34,6 +34,8 @@ class Source:
                     yield text
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise self.error(None, f"It is a damaged gzip file ({error}).") from None
+        except UnicodeError as error:
+            raise self.error(None, f"It is not {self.encoding} ({error}). Name another --encoding.") from None
 
     def lines(self, max_characters: int = MIB) -> Iterator[tuple[int, str]]:
         """Numbered lines with their ends. A longer line than `max_characters` comes in pieces."""
@@ -53,3 +55,11 @@ class Source:
 
     def error(self, line: int | None, problem: object) -> InvalidRowError:
         return InvalidRowError(f"{plain(self.name)}{f', line {line}' if line else ''}: {problem} Nothing was stored.")
+
+    @contextlib.contextmanager
+    def blamed(self, line: int | None) -> Iterator[None]:
+        """Puts this file and line in front of a bad value's error."""
+        try:
+            yield
+        except InvalidRowError as error:
+            raise self.error(line, error) from None

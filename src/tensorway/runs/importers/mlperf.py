@@ -69,7 +69,7 @@ class _Run:
         samples = metadata["samples_count"] if _is_number(metadata.get("samples_count")) else None
         self.samples_done = max(self.samples_done, samples or 0)
         if key in _SETTINGS and value is not None:
-            if key != "opt_name" and not (_is_number(value) and value > 0):
+            if key != "opt_name" and not (_is_number(value) and value >= 1):
                 raise self.source.error(number, f"{key} is {value!r}, which is not a count.")
             self.values[_SETTINGS[key]] = value
             # Before the run it is the size of the data set; during it, as BERT logs it, the samples trained on.

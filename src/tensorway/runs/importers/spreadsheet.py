@@ -168,7 +168,7 @@ def _with_units(source: Source, header: list[str], line: int, units: list[str]) 
         field, unit = _field_of(name)[0], cell.strip("()[] ").lower()
         if field not in COLUMNS.values() or unit in _ABSENT or column_called(unit) == field:
             continue
-        if unit not in _UNITS_OF.get(field, ()):
+        if unit not in _UNITS_OF.get(field or "", ()):
             raise source.error(line, f"{name!r} is {cell[:60]!r}, which is neither a number nor a unit of that column.")
         if not _field_of(name)[1]:
             header[index] = f"{name} ({unit})"
@@ -229,7 +229,7 @@ def _read_cell(column: _Column, cell: str) -> Any:
     if column.kind is dict:
         try:
             return dict(json.loads(cell))
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, RecursionError):
             raise cells.CellError("which is not a JSON object.") from None
     if column.kind is bool:
         return cell

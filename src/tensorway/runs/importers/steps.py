@@ -10,6 +10,7 @@ from tensorway.runs.importers.files import Source
 from tensorway.runs.text import count
 
 MAX_KEPT_STEPS = 100_000
+MAX_CHIPS = 10**9
 MIN_WARMUP_STEPS, MAX_WARMUP_STEPS = 2, 5
 
 
@@ -91,8 +92,8 @@ class Steps:
             self.notes.append(f"Its last loss is {self.loss}; the run may have diverged.")
         # With padding the count varies, and falls short of what the rate counts.
         if seconds and rate and tokens and all(step.tokens == tokens for step in steady):
-            chips = tokens / (rate * seconds)
-            if abs(chips - round(chips)) < min(0.01 * chips, 0.25):
+            chips = tokens / rate / seconds
+            if 0 < chips < MAX_CHIPS and abs(chips - round(chips)) < min(0.01 * chips, 0.25):
                 values["hardware_num_chips"] = round(chips)
         fingerprint = hashlib.sha256(repr((self._first, self._last, ordered)).encode()).hexdigest()
         return LoggedRun(self.source, fingerprint, values, rate, tokens, self.notes)
