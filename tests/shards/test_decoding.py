@@ -19,9 +19,11 @@ import pytest
 import torch
 from PIL import Image
 from shards.helpers import tar_bytes
+from torch.utils.data import default_collate
 
 from tensorway import UsageError
-from tensorway.shards import Dataset, SampleError, pickles
+from tensorway.shards import Dataset, Loader, SampleError, pickles
+from tensorway.shards.decode import Decoders, stack_all
 from tensorway.shards.pickles import tensors
 
 
@@ -229,8 +231,73 @@ def test_what_is_refused_of_torch_is_named_with_the_remedy(decoded, value, named
 
 def test_a_pickled_tensor_takes_the_fast_path_and_lands_on_the_cpu(monkeypatch):
     monkeypatch.delattr(tensors, "_load_legacy")
-    data = pickle.dumps(torch.arange(300.0))
-    same(pickles.load_pickle(data.replace(b"\0cpuq", b"\0xpuq"), trust=False), torch.arange(300.0))
+    data = pickle.dumps([torch.arange(300.0)])
+    same(pickles.load_pickle(data.replace(b"\0cpuq", b"\0xpuq"), trust=False), [torch.arange(300.0)])
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_a_lone_tensor_needs_no_unpickler(monkeypatch, protocol):
+    monkeypatch.delattr(pickles.core, "Unpickler")
+    for value in (torch.tensor(3), torch.ones(1, dtype=torch.bool), torch.rand(2, 1, 3, 300), torch.rand(70_000)):
+        same(pickles.load_pickle(pickle.dumps(value, protocol), trust=False), value)
+
+
+def pickled(*values):
+    return [pickle.dumps(value) for value in values]
+
+
+def npys(*values):
+    return [saved(np.save, value) for value in values]
+
+
+SQUARE = torch.arange(4.0).reshape(2, 2)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "members", "is_stacked"),
+    [
+        ("cls", [b"0", b"007", b"9223372036854775806"], True),
+        ("cls", [b"1", b"-2", b" 3\n", b"1_0"], False),
+        ("cls", [b"1", b"9223372036854775807"], False),
+        ("npy", npys(GRID, -GRID), True),
+        ("npy", npys(np.float16(1), np.float16(2)), True),
+        ("npy", npys(GRID, GRID.astype("f8")), False),
+        ("npy", npys(np.asfortranarray(GRID), np.asfortranarray(-GRID)), False),
+        ("npy", npys(np.zeros(100_000), np.ones(100_000)), False),
+        ("pyd", pickled(SQUARE, -SQUARE), True),
+        ("pyd", pickled(*(torch.tensor(each, dtype=torch.bfloat16) for each in (1, 2))), True),
+        ("pyd", pickled(SQUARE, SQUARE.T), False),
+        ("pyd", pickled(SQUARE.T, SQUARE.T), False),
+        ("pyd", pickled(SQUARE[0], SQUARE[1]), False),
+        ("pyd", pickled(SQUARE.double(), SQUARE.cfloat()), False),
+        ("pyd", pickled(SQUARE, SQUARE.clone().requires_grad_()), False),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_batch_is_what_torch_makes_of_its_samples_however_it_is_decoded(tmp_path, suffix, members, is_stacked):
+    (tmp_path / "x.tar").write_bytes(tar_bytes([(f"{key}.{suffix}", data) for key, data in enumerate(members)]))
+    plainly = {"cls": int, "npy": lambda data: np.load(io.BytesIO(data)), "pyd": pickle.loads}[suffix]
+    [batch] = Loader(Dataset(tmp_path), len(members))
+    same(batch[suffix], default_collate(list(map(plainly, members))))
+    assert (stack_all(Decoders(True, trust_pickle=False).get(suffix), members) is not None) == is_stacked
+
+
+@pytest.mark.parametrize(
+    ("suffix", "members"),
+    [
+        ("cls", [b"1", b""]),
+        ("cls", [b"1", b"2 3"]),
+        ("npy", [*npys(GRID), b"?" + npys(GRID)[0][1:]]),
+        ("npy", npys(GRID, GRID.reshape(4, 3, 2))),
+        ("pyd", [*pickled(SQUARE), pickled(SQUARE)[0].replace(b"OrderedDict", b"namedtuple_")]),
+        ("pyd", pickled(torch.ones(2, 3), torch.ones(3, 2))),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_member_is_named_though_its_batch_starts_well(tmp_path, suffix, members):
+    (tmp_path / "x.tar").write_bytes(tar_bytes([(f"{key}.{suffix}", data) for key, data in enumerate(members)]))
+    with pytest.raises(SampleError, match="the sample '1' of"):
+        list(Loader(Dataset(tmp_path), 2))
 
 
 def test_what_a_pickle_shares_stays_shared():

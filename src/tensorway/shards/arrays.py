@@ -13,11 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorway.errors import UsageError
-from tensorway.units import GIB, MIB, format_size
+from tensorway.units import GIB, KIB, MIB, format_size
 
 MAX_UNPACKED_BYTES = GIB
 # A gzip member larger than this is measured before it is kept.
 _UNMEASURED_BYTES = 32 * MIB
+_MAX_ROW_BYTES = 64 * KIB
 _TEN_CHUNK = struct.Struct("<8sq")
 _TEN_MAGIC = b"~TenBin~"
 _TEN_TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
@@ -60,10 +61,7 @@ def _check_unpacked(size: int) -> None:
 
 
 def load_npy(data: bytes, unpickle: Any) -> Array:
-    start = 10 if data[6:7] == b"\x01" else 12
-    start += int.from_bytes(data[8:start], "little")
-    if not data.startswith(b"\x93NUMPY") or start > min(len(data), MIB):
-        raise ValueError("it is not in NumPy's .npy format")
+    start = _npy_start(data)
     shape, dtype, order, size = _npy_header(data[:start])
     if dtype.hasobject:
         objects: Array = unpickle(data[start:])
@@ -71,6 +69,32 @@ def load_npy(data: bytes, unpickle: Any) -> Array:
     if size > len(data) - start:
         raise ValueError(f"its header declares {size:,} bytes, and it has {len(data) - start:,}")
     return np.ndarray(shape, dtype, data, start, None, order).copy("K")
+
+
+def stack_npy(column: list[bytes]) -> Array | None:
+    """The arrays along a new first axis, if they are numbers that torch has, and all have the same header."""
+    start = _npy_start(column[0])
+    shape, dtype, order, size = _npy_header(column[0][:start])
+    if dtype.kind not in "biufc" or not dtype.isnative or order != "C" or len(column[0]) != start + size:
+        return None
+    if (rows := as_rows(column)) is None or (rows[:, :start] != rows[0, :start]).any():
+        return None
+    return rows[:, start:].copy().view(dtype).reshape(len(column), *shape)
+
+
+def as_rows(column: list[bytes]) -> Array | None:
+    """A matrix of bytes, if the members are of one size, and so small that a copy costs less than a call for each."""
+    if len(column[0]) > _MAX_ROW_BYTES or len(set(map(len, column))) > 1:
+        return None
+    return np.frombuffer(b"".join(column), np.uint8).reshape(len(column), -1)
+
+
+def _npy_start(data: bytes) -> int:
+    start = 10 if data[6:7] == b"\x01" else 12
+    start += int.from_bytes(data[8:start], "little")
+    if not data.startswith(b"\x93NUMPY") or start > len(data) or start > MIB:
+        raise ValueError("it is not in NumPy's .npy format")
+    return start
 
 
 # Parsing a header is nearly all of np.load's time, and a dataset has few distinct ones.

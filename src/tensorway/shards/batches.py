@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from tensorway.shards.dataset import Dataset, Sample
+from tensorway.shards.dataset import Columns, Dataset, Sample
 from tensorway.shards.errors import SampleError, describe
 from tensorway.shards.reader import Raw
 
@@ -25,7 +25,7 @@ class BatchMaker:
 
     def make(self, raw: Raw, at_work: MutableSequence[int] | None = None) -> Any:
         """`at_work[0]` follows the sample being transformed, for whoever outlives this process."""
-        if not self._transform and not self._collate and (columns := self._dataset._columns(raw)):
+        if not self._transform and not self._collate and (columns := self._dataset._columns(raw, may_stack=True)):
             return self._collated(raw, _collate_columns, columns)
         samples: list[Any] = self._dataset._samples(raw)
         if transform := self._transform:
@@ -68,12 +68,14 @@ def _collate_samples(samples: list[Any]) -> Any:
     return _collate_columns({name: [sample[name] for sample in samples] for name in names})
 
 
-def _collate_columns(columns: dict[str, list[Any]]) -> dict[str, Any]:
+def _collate_columns(columns: Columns) -> dict[str, Any]:
     return {name: _collate_column(column) for name, column in columns.items()}
 
 
-def _collate_column(column: list[Any]) -> Any:
-    """What torch's default_collate gives, with quicker ways for the usual cases."""
+def _collate_column(column: Any) -> Any:
+    """What torch's default_collate gives, with quicker ways for the usual cases. It may be stacked already."""
+    if type(column) is not list:
+        return torch.from_numpy(column) if type(column) is np.ndarray else column
     first = column[0]
     if isinstance(first, str | bytes):
         return column

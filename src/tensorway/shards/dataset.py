@@ -12,14 +12,14 @@ from tensorway.cache.client import Cache, connect
 from tensorway.errors import MissingExtraError, UsageError
 from tensorway.shards import names
 from tensorway.shards.catalog import Catalog
-from tensorway.shards.decode import Decode, Decoders, decode_all
+from tensorway.shards.decode import Decode, Decoders, decode_all, stack_all
 from tensorway.shards.errors import SampleError, describe
 from tensorway.shards.index import Numbers
 from tensorway.shards.reader import Raw, Reader
 from tensorway.shards.sources import Location, Source, find_shards
 
 Sample = dict[str, Any]
-Columns = dict[str, list[Any]]
+Columns = dict[str, Any]
 
 
 class Dataset:
@@ -105,8 +105,8 @@ class Dataset:
         order = hashes.argsort()
         return hashes[order], order
 
-    def _columns(self, raw: Raw) -> Columns | None:
-        """The decoded values by name, if all the samples have the same names."""
+    def _columns(self, raw: Raw, *, may_stack: bool = False) -> Columns | None:
+        """The decoded values by name, if all the samples have the same names: each a list, or else stacked."""
         if raw.layouts.count(raw.layouts[0]) != len(raw.layouts):
             return None
         layout, columns = self._reader.table.layouts[raw.layouts[0]], {}
@@ -114,7 +114,8 @@ class Dataset:
             column = raw.fields[number :: len(layout)]
             if function := self._decoders.get(name):
                 try:
-                    column = decode_all(function, column)
+                    stacked = stack_all(function, column) if may_stack else None
+                    column = decode_all(function, column) if stacked is None else stacked
                 except Exception:
                     # One at a time, to name the culprit.
                     column = [self._decode(raw, position, name, data) for position, data in enumerate(column)]

@@ -28,6 +28,7 @@ IMAGES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm
 _IMAGE_STYLE = re.compile(r"pil(?P<pil>l|rgb|rgba|)|(?P<torch>torch)?(?P<mode>l|rgb|rgba)(?P<bytes>8)?")
 # Pillow goes by content, not by name, and would hand PostScript to Ghostscript.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+_LARGEST_INTEGER = np.iinfo(np.int64).max
 
 
 class Decoders:
@@ -100,6 +101,21 @@ def decode_all(function: Function, column: list[bytes]) -> list[Any]:
     return [function(data) for data in column]
 
 
+def stack_all(function: Function, column: list[bytes]) -> Any:
+    """What decoding and then stacking would give, as an array or a tensor, in a few calls. None for unusual members."""
+    stack = _STACKERS.get(id(function.func if isinstance(function, functools.partial) else function))
+    return stack(column) if stack else None
+
+
+def _stack_integers(column: list[bytes]) -> arrays.Array | None:
+    text = b" ".join(column)
+    if not all(column) or len(text.translate(None, b"0123456789")) != len(column) - 1:
+        return None
+    numbers = np.fromstring(text, np.int64, sep=" ")
+    # One that is too large comes out as the largest.
+    return numbers if numbers.max() < _LARGEST_INTEGER else None
+
+
 def _gunzip(then: Function | None, data: bytes) -> Any:
     return then(arrays.gunzip(data)) if then else arrays.gunzip(data)
 
@@ -148,3 +164,8 @@ def _pixels(mode: str, as_floats: bool, as_tensor: bool, data: bytes) -> Any:
 
 
 _QUICK: dict[int, Function] = {id(_integer): int, id(tar.text): bytes.decode}
+_STACKERS: dict[int, Callable[[list[bytes]], Any]] = {
+    id(_integer): _stack_integers,
+    id(arrays.load_npy): arrays.stack_npy,
+    id(pickles.load_pickle): pickles.stack_pickles,
+}

@@ -6,6 +6,7 @@ their arguments, and that it cannot alter. This stops code and memory corruption
 or memory.
 """
 
+import functools
 import io
 import pickle
 from typing import Any
@@ -15,16 +16,26 @@ from tensorway.shards.pickles import core
 
 # Python 2 wrote the bytes of arrays as text, as in CIFAR and MNIST. Only this codec keeps them all.
 _PYTHON_2_TEXT = "latin1"
+# How a pickle starts, after its protocol and frame, if it is one tensor and nothing else.
+_TENSOR = b"\x8c\x0ctorch._utils\x94\x8c\x12_rebuild_tensor_v2"
+_TENSOR_OFFSET = 11
 
 
 def load_pickle(data: bytes, *, trust: bool) -> Any:
     try:
+        if data.startswith(_TENSOR, _TENSOR_OFFSET) and (tensor := _lone().load(data)) is not None:
+            return tensor
         return core.Unpickler(io.BytesIO(data), encoding=_PYTHON_2_TEXT).result()
     except Exception:
         # Trusted data comes this way first because its tensors load many times faster.
         if not trust:
             raise
     return pickle.loads(data, encoding=_PYTHON_2_TEXT)
+
+
+def stack_pickles(column: list[bytes]) -> Any:
+    """One tensor of them all, if each is a tensor of the same type and shape. Else None."""
+    return _lone().stack(column) if column[0].startswith(_TENSOR, _TENSOR_OFFSET) else None
 
 
 def load_pth(data: bytes, *, trust: bool) -> Any:
@@ -37,3 +48,11 @@ def load_pth(data: bytes, *, trust: bool) -> Any:
         if not trust:
             raise
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+
+
+@functools.cache
+def _lone() -> Any:
+    """Imported late, since it needs torch."""
+    from tensorway.shards.pickles import lone
+
+    return lone

@@ -37,13 +37,13 @@ _DTYPES = {
 _LAYOUTS = {str(value): value for value in vars(torch).values() if isinstance(value, torch.layout)}
 # A pickled tensor holds a whole torch.save of its storage. This is that file up to the count of items, as torch
 # writes it on a little-endian machine; it spares five more pickles for each tensor.
-_SAVED_STORAGE = re.compile(
+SAVED_STORAGE = re.compile(
     rb"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19\.\x80\x02M\xe9\x03\.\x80\x02}.{34}little_endianq.\x88.{60}uu\."
-    rb"\x80\x02\(X\x07\0\0\0storageq\0ctorch(?:\.storage)?\n(\w+)Storage\nq\x01X.\0\0\0\d+q\x02X.\0\0\0[\w:]+q\x03"
-    rb"(?:K.|M..|J....)Ntq\x04Q\.\x80\x02\]q\0X.\0\0\0\d+q\x01a\.(.{8})",
+    rb"\x80\x02\(X\x07\0\0\0storageq\0ctorch(?:\.storage)?\n(?P<type>\w+)Storage\nq\x01X.\0\0\0(?P<key>\d+)q\x02"
+    rb"X.\0\0\0[\w:]+q\x03(?:K.|M..|J....)Ntq\x04Q\.\x80\x02\]q\0X.\0\0\0(?P<listed>\d+)q\x01a\.(?P<count>.{8})",
     re.DOTALL,
 )
-_STORAGE_TYPES_BY_BYTES = {name.encode(): dtype for name, dtype in _STORAGE_TYPES.items()}
+STORAGE_TYPES_BY_BYTES = {name.encode(): dtype for name, dtype in _STORAGE_TYPES.items()}
 
 
 class _Storage(StandIn):
@@ -131,9 +131,9 @@ def _load_legacy(data: bytes) -> tuple[Unpickler, Any]:
 
 
 def _load_storage(data: bytes) -> Any:
-    if (match := _SAVED_STORAGE.match(data)) and (dtype := _STORAGE_TYPES_BY_BYTES.get(match[1])):
+    if (match := SAVED_STORAGE.match(data)) and (dtype := STORAGE_TYPES_BY_BYTES.get(match["type"])):
         content = bytearray(memoryview(data)[match.end() :])
-        if len(content) == int.from_bytes(match[2], "little") * dtype.itemsize:
+        if len(content) == int.from_bytes(match["count"], "little") * dtype.itemsize:
             return _Storage(content, dtype)
     return _load_legacy(data)[1]
 
