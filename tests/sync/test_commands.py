@@ -51,7 +51,7 @@ def test_names_reach_the_terminal_as_text(source, target):
 def test_a_terminal_shows_a_bar_with_the_rate_and_the_time_left(file_node, source, target, pull):
     def slowly(data, before=0):
         if not re.search(bar, b"".join(shown)):
-            time.sleep(0.05)
+            time.sleep(0.015)
         return data
 
     make(source, {"large": ""})

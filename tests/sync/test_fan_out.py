@@ -9,7 +9,8 @@ from sync.trees import litter, make, noise, patch, set_mtime, snapshot
 
 from support import KIB, MIB, eventually
 from tensorway import UsageError
-from tensorway.sync import SyncError, sync_dir
+from tensorway.sync import SyncError, messages, sender, sync_dir
+from tensorway.sync.channel import Channel
 
 SIZE = 6 * MIB + 300 * 4 * KIB
 
@@ -64,6 +65,27 @@ def test_targets_in_unlike_states_each_get_what_they_lack(file_node, source, fol
     assert all_match(source, folders)
     assert report["bytes_sent"] < 1.05 * SIZE
     assert not litter(tmp_path)
+
+
+@pytest.mark.parametrize(("room", "together"), [(64 * MIB, messages.MAX_OPEN_FILES), (800 * KIB, 10), (KIB, 1)])
+def test_edited_files_do_not_wait_for_one_anothers_answers(file_node, tmp_path, folders, monkeypatch, room, together):
+    def note(self, message):
+        under_way.append(under_way[-1] + isinstance(message, messages.Begin) - isinstance(message, messages.End))
+        if isinstance(message, messages.Compare) and message.file == 0:
+            patch(source / "0/file", 0, b"while it was read")
+        post(self, message)
+
+    source = make(tmp_path / "many", {f"{number}/file": noise(number, 80 * KIB) for number in range(80)})
+    for folder in folders[:2]:
+        shutil.copytree(source, folder)
+    for number in range(80):
+        patch(source / f"{number}/file", number * KIB, b"an edit")
+    post, under_way = Channel.post, [0]
+    monkeypatch.setattr(Channel, "post", note)
+    monkeypatch.setattr(sender, "_OPEN_BYTES", room)
+    report = sync_dir(source, *map(file_node.at, folders[:2]), fsync=False)
+    assert all_match(source, folders[:2])
+    assert (max(under_way), report["bytes_sent"] < 90 * 4 * KIB) == (together, True)
 
 
 def test_a_damaged_copy_that_a_relay_skipped_does_not_spread(file_node, source, folders):

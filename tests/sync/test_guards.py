@@ -116,7 +116,22 @@ BAD_SCRIPTS = {
     "blocks that never come": [*announced(4), m.Compare(4, [bytes(16)]), m.End(True)],
     "never sent": [listing(m.Entry(b"old", FILE, 1, 0))],
     "same without comparing": [listing(m.Entry(b"old", FILE, 1, 0)), m.Same(0)],
-    "endless listings": [listing(m.Entry(b"%d" % number, FILE, 1, 0)) for number in range(m.WINDOW + 1)],
+    "endless listings": [listing(m.Entry(b"%d" % number, FILE, 1, 0)) for number in range(m.WINDOW // 4)],
+    "a file of a listing to come": [listing(m.Entry(b"old", FILE, 1, 0)), m.SmallFiles(ONE_BYTE.files, 1)],
+    "a piece of a file that has not begun": [*announced(1), (m.Piece(0, 1), b"x"), m.End(True)],
+    "omitted while under way": [*announced(1), m.Omitted(0), (m.Piece(0), b"x"), m.End(True)],
+    "one name twice at once": [
+        *announced(1),
+        listing(m.Entry(b"old", FILE, 1, 0)),
+        m.Begin(0, FILE, 1, 0, 0, [], listing=1),
+        (m.Piece(0), b"x"),
+        m.End(True),
+    ],
+    "too many files at once": [
+        listing(*(m.Entry(b"%d" % number, FILE, 0, 0) for number in range(m.MAX_OPEN_FILES + 1))),
+        *(m.Begin(number, FILE, 0, 0, 0, []) for number in range(m.MAX_OPEN_FILES + 1)),
+        *(m.End(True, number) for number in range(m.MAX_OPEN_FILES + 1)),
+    ],
     "a piece over the limit": [*announced(2 * MIB), (m.Piece(0), bytes(2 * MIB)), m.End(True)],
 }
 
@@ -134,7 +149,7 @@ def test_a_link_that_was_just_sent_is_not_written_through(file_node, target):
     script = [listing(m.Entry(b"link", LINK, 0, 0, b"real")), listing(m.Entry(b"f", FILE, 1, 0), folder=b"link")]
     make(target, {"real": None})
     with session(file_node.at(target)) as line:
-        last_word(line, [*script, ONE_BYTE])
+        last_word(line, [*script, m.SmallFiles(ONE_BYTE.files, 1)])
     assert names(target / "real") == []
 
 

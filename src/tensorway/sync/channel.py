@@ -22,6 +22,8 @@ MAX_BODY_BYTES = 8 << 20
 _MAX_BACKLOG_BYTES = 32 << 20
 _MAX_BANNER_BYTES = 64 << 10
 _READ_BYTES = 64 << 10
+_OUTBOX_BYTES = 32 << 10
+_HOLD_SECONDS = 0.002
 _PROGRESS_SECONDS = 0.25
 # A wait is counted in slices, so that a process that was itself suspended does not blame its peer.
 _SLICES = 4
@@ -58,13 +60,17 @@ class Channel:
         self.patient_writes = False
         # The channel of whoever ordered this one, if that is not its peer.
         self.witness: Channel | None = None
+        # Within one process there is no delay to hide, and descriptors are scarcer.
+        self.is_local = False
         self.payload = memoryview(b"")
         self.on_close: Callable[[], object] = lambda: None
         self._read_fd, self._write_fd = read_fd, write_fd
         self._buffer = memoryview(b"")
         self._inbox = bytearray()
-        self._greeted = self._ended = self._closed = self._beat_due = False
+        self._outbox = bytearray()
+        self._hold_until = 0.0
         self._preamble = PREAMBLE
+        self._greeted = self._ended = self._closed = self._beat_due = False
         self._writing = threading.Lock()
         self._beat_seconds = timeout / _SLICES
         self._retimed = threading.Event()
@@ -78,13 +84,17 @@ class Channel:
         self._retimed.set()
 
     def send(self, message: Message, payload: bytes | memoryview = b"") -> None:
-        if self.leads:
-            self.check()
-        with self._writing:
-            head = frame(message, payload)
-            if self._beat_due:
-                head, self._beat_due = frame(self.meter) + head, False
-            self._write(head, payload, read_ahead=self.leads)
+        self._send(frame(message, payload), payload)
+
+    def post(self, message: Message) -> None:
+        """As `send`, but messages in quick succession leave together: at the latest before `receive` reads again."""
+        self._outbox += frame(message)
+        if len(self._outbox) > _OUTBOX_BYTES or time.monotonic() > self._hold_until:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._outbox:
+            self._send(b"", b"")
 
     def receive(self) -> Message:
         """The next message that is not a beat. Its `payload` is good until the next call."""
@@ -123,9 +133,10 @@ class Channel:
 
     def say_last(self, message: Message) -> None:
         """Sends a last message, and reads on for a while: closing with bytes unread could reset it away."""
+        head, self._outbox = bytes(self._outbox + frame(message)), bytearray()
         with contextlib.suppress(LostError):
             with self._writing:
-                self._write(frame(message), b"", read_ahead=False)
+                self._write(head, b"", read_ahead=False)
                 self._beat_seconds = threading.TIMEOUT_MAX
                 if not self._shut_down(socket.SHUT_WR):
                     return
@@ -157,6 +168,17 @@ class Channel:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _send(self, head: bytes, payload: bytes | memoryview) -> None:
+        if self.leads:
+            self.check()
+        if self._outbox:
+            head, self._outbox = bytes(self._outbox + head), bytearray()
+        with self._writing:
+            if self._beat_due:
+                head, self._beat_due = frame(self.meter) + head, False
+            self._write(head, payload, read_ahead=self.leads)
+        self._hold_until = time.monotonic() + _HOLD_SECONDS
 
     def _shut_down(self, how: int) -> bool:
         if self._read_fd != self._write_fd:
@@ -265,7 +287,10 @@ class Channel:
 
     def _fill(self, size: int) -> None:
         while len(self._inbox) < size:
-            if not self._take_in(size - len(self._inbox) + 256):
+            if self._outbox:
+                self.flush()
+            # One piece is likely to follow another, and is better read straight into its buffer.
+            elif not self._take_in(size - len(self._inbox) + (256 if self.payload else _READ_BYTES)):
                 if self._ended:
                     raise self._hung_up()
                 self._wait({self._read_fd: select.POLLIN})

@@ -41,7 +41,7 @@ def to_thread(serve: Callable[[Channel], None], timeout: float) -> Channel:
     far_channel = Channel(far, far, peer="The other end", timeout=timeout)
     thread = threading.Thread(target=serve, args=(far_channel,), name="tensorway-sync", daemon=True)
     thread.start()
-    channel.on_close = thread.join
+    channel.on_close, channel.is_local = thread.join, True
     return channel
 
 

@@ -1,15 +1,18 @@
 """What the ends of a sync say to each other. Nothing here touches a socket or a file.
 
 A session starts with Open, which Opened, Removed or Failed answers. A source is then told to Send, and a target to
-Receive. From there the sender leads, and runs up to WINDOW listings ahead:
+Receive. From there the sender leads. Answers come in the order of their questions, and it does not wait for them: its
+listings run up to WINDOW ahead of their files, and the messages of up to MAX_OPEN_FILES files mingle.
 
     Listing                              <- Wants
-      for each wanted file, in order:
+      for each wanted file:
       SmallFiles | Same | Omitted
       Begin                              <- Basis, if Begin asks
         Piece | Hole | Compare           <- Missing, which later Pieces fill
       End
     Finish                               <- Done, which a failing receiver sends at once
+
+A `listing` counts Listings from zero, an `index` counts the entries of one, and a `file` counts Begins.
 """
 
 from typing import Annotated, Literal
@@ -18,7 +21,8 @@ from msgspec import Meta, Struct
 
 VERSION = 1
 
-WINDOW = 64
+WINDOW = 8192  # in the weights of listings
+MAX_OPEN_FILES = 64
 MAX_ENTRIES = 512
 SMALL_BYTES = 64 << 10
 PIECE_BYTES = 1 << 20
@@ -155,6 +159,10 @@ class Listing(Message):
     mtime_ns: int | None
     entries: Annotated[list[Entry], Meta(max_length=MAX_ENTRIES)]
 
+    @property
+    def weight(self) -> int:
+        return len(self.entries) + 4
+
 
 class Wants(Message):
     indexes: list[int] = []
@@ -166,14 +174,17 @@ class SmallFiles(Message):
     """Files that are just as they were listed."""
 
     files: list[SmallFile]
+    listing: int = 0
 
 
 class Same(Message):
     index: int
+    listing: int = 0
 
 
 class Omitted(Message):
     index: int
+    listing: int = 0
 
 
 class Begin(Message):
@@ -184,6 +195,7 @@ class Begin(Message):
     seed: Size
     samples: Annotated[list[bytes], Meta(max_length=64)]
     ask: bool = False
+    listing: int = 0
 
 
 class Basis(Message):
@@ -194,15 +206,18 @@ class Piece(Message):
     """Its bytes are the frame's payload."""
 
     offset: Size
+    file: int = 0
 
 
 class Hole(Message):
     end: Size
+    file: int = 0
 
 
 class Compare(Message):
     length: Annotated[int, Meta(gt=0, le=PIECE_BYTES)]
     digests: list[bytes]
+    file: int = 0
 
 
 class Missing(Message):
@@ -211,6 +226,7 @@ class Missing(Message):
 
 class End(Message):
     steady: bool  # False: the file changed meanwhile, and will begin again or be omitted
+    file: int = 0
 
 
 class Finish(Message):

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import os
 import stat
-from collections.abc import Callable
 
 import xxhash
 
@@ -13,7 +12,7 @@ from tensorway.sync.channel import Channel
 from tensorway.sync.messages import PIECE_BYTES, Begin, Outcome
 from tensorway.sync.target import PARTIAL_SUFFIX
 
-_MAX_GAPS = 16_384
+_MAX_GAPS = 8192
 _WRITE_BACK_BYTES = 16 << 20
 
 
@@ -35,43 +34,43 @@ class Partial:
     """Accepts each byte of the stated size exactly once, and nothing else. The descriptors stay the caller's."""
 
     def __init__(self, fd: int, basis: int | None, begin: Begin, channel: Channel, outcome: Outcome) -> None:
-        self._fd, self._basis, self._begin = fd, basis, begin
+        self.fd, self._basis, self.begin = fd, basis, begin
         self._channel, self._outcome = channel, outcome
         self._earlier = os.fstat(fd).st_size  # what an interrupted attempt left
-        self._position = 0
+        self._position = self._written_back = 0
         self._gaps: collections.deque[tuple[int, int]] = collections.deque()
-        self._buffer = memoryview(b"")
 
-    def fill(self, *, flush: bool, on_ready: Callable[[int], None] | None) -> bool:
-        """False if the sender took the file back. `on_ready` hears how many leading bytes are final."""
-        channel = self._channel
-        if self._begin.ask:
-            basis_bytes = 0 if self._basis is None else os.fstat(self._basis).st_size
-            channel.send(messages.Basis(max(self._earlier, basis_bytes)))
-        written_back = 0
-        while not isinstance(message := channel.receive(), messages.End):
-            if isinstance(message, messages.Piece):
-                self._take_piece(message.offset, channel.payload)
-            elif isinstance(message, messages.Compare):
-                self._compare(message)
-            elif isinstance(message, messages.Hole):
-                self._skip_hole(message.end)
-            else:
-                raise channel.violation(f"{type(message).__name__} in the middle of a file")
-            if on_ready:
-                on_ready(self._gaps[0][0] if self._gaps else self._position)
-            if flush and self._position - written_back >= _WRITE_BACK_BYTES:
-                kernel.start_writing(self._fd)
-                written_back = self._position
-        if message.steady:
-            if self._gaps or self._position != self._begin.size:
-                raise channel.violation("less of a file than it had announced")
-            os.ftruncate(self._fd, self._begin.size)
-        return message.steady
+    @property
+    def comparable_bytes(self) -> int:
+        return max(self._earlier, 0 if self._basis is None else os.fstat(self._basis).st_size)
+
+    @property
+    def ready_bytes(self) -> int:
+        """So many leading bytes are final."""
+        return self._gaps[0][0] if self._gaps else self._position
+
+    def take(self, message: messages.Piece | messages.Compare | messages.Hole, scratch: memoryview) -> None:
+        if isinstance(message, messages.Piece):
+            self._take_piece(message.offset, self._channel.payload)
+        elif isinstance(message, messages.Compare):
+            self._compare(message, scratch)
+        else:
+            self._skip_hole(message.end)
+
+    def write_back(self) -> None:
+        """Keeps the disk at work, so that the flush at the end is short."""
+        if self._position - self._written_back >= _WRITE_BACK_BYTES:
+            kernel.start_writing(self.fd)
+            self._written_back = self._position
+
+    def complete(self) -> None:
+        if self._gaps or self._position != self.begin.size:
+            raise self._channel.violation("less of a file than it had announced")
+        os.ftruncate(self.fd, self.begin.size)
 
     def _advance(self, length: int) -> int:
         start = self._position
-        if not 0 < length <= self._begin.size - start:
+        if not 0 < length <= self.begin.size - start:
             raise self._channel.violation("more of a file than it had announced")
         self._position += length
         return start
@@ -81,36 +80,35 @@ class Partial:
             self._gaps.popleft()
         elif offset != self._advance(len(data)):
             raise self._channel.violation("a piece of a file out of turn")
-        folders.write_all(self._fd, data, offset)
+        folders.write_all(self.fd, data, offset)
         self._outcome.bytes_sent += len(data)
 
     def _skip_hole(self, end: int) -> None:
         start = self._advance(end - self._position)
-        for first, last in folders.extents(self._fd, start, min(end, self._earlier)):
+        for first, last in folders.extents(self.fd, start, min(end, self._earlier)):
             for offset in range(first, last, PIECE_BYTES):
-                folders.write_all(self._fd, bytes(min(last - offset, PIECE_BYTES)), offset)
+                folders.write_all(self.fd, bytes(min(last - offset, PIECE_BYTES)), offset)
 
-    def _compare(self, compare: messages.Compare) -> None:
-        start, step = self._advance(compare.length), blocks.block_bytes(self._begin.size)
+    def _compare(self, compare: messages.Compare, scratch: memoryview) -> None:
+        start, step = self._advance(compare.length), blocks.block_bytes(self.begin.size)
         if len(compare.digests) != -(-compare.length // step) or len(self._gaps) > _MAX_GAPS:
             raise self._channel.violation("hashes that do not fit the file")
-        self._buffer = self._buffer or memoryview(bytearray(min(self._begin.size, PIECE_BYTES)))
         missing = set(range(len(compare.digests)))
-        for fd in (self._fd if start < self._earlier else None, self._basis):
+        for fd in (self.fd if start < self._earlier else None, self._basis):
             if fd is None or not missing:
                 continue
-            data = folders.read_into(fd, self._buffer[: compare.length], start)
-            digests = blocks.block_digests(data, self._begin.size, self._begin.seed)
+            data = folders.read_into(fd, scratch[: compare.length], start)
+            digests = blocks.block_digests(data, self.begin.size, self.begin.seed)
             found = {number for number in missing if digests[number : number + 1] == [compare.digests[number]]}
             missing -= found
             if fd == self._basis:
                 # From the buffer that was hashed, since the basis may change at any time.
                 for offset, length in _ranges(found, step, compare.length):
-                    folders.write_all(self._fd, data[offset : offset + length], start + offset)
+                    folders.write_all(self.fd, data[offset : offset + length], start + offset)
         gaps = [(start + offset, length) for offset, length in _ranges(missing, step, compare.length)]
         self._gaps += gaps
         self._outcome.bytes_reused += compare.length - sum(length for _, length in gaps)
-        self._channel.send(messages.Missing(gaps))
+        self._channel.post(messages.Missing(gaps))
 
 
 def _ranges(numbers: set[int], step: int, length: int) -> list[tuple[int, int]]:

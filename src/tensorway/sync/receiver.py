@@ -1,11 +1,12 @@
 """The receiving end: decides what it wants of each listing, and trusts no name or size that comes."""
 
-import collections
 import contextlib
 import functools
+import itertools
 import os
 import stat
 import time
+from typing import NamedTuple
 
 from tensorway.errors import TensorwayError
 from tensorway.sync import blocks, folders, messages
@@ -14,7 +15,7 @@ from tensorway.sync.errors import LostError, SyncError, explain, printable
 from tensorway.sync.folders import closing, join
 from tensorway.sync.messages import SMALL_BYTES, WORK_NAME, Begin, Done, Entry, Listing, Options, Outcome, Wants
 from tensorway.sync.partial import Partial, open_partial, partial_name
-from tensorway.sync.relay import Connect, Delivery, Relay
+from tensorway.sync.relay import Arrival, Connect, Delivery, Relay
 from tensorway.sync.reuse import Holdings
 from tensorway.sync.source import stays_within
 from tensorway.sync.target import Target
@@ -26,6 +27,14 @@ _QUEUE_POLL_SECONDS = 0.02
 
 class _BusyError(Exception):
     pass
+
+
+class _OpenFile(NamedTuple):
+    partial: Partial
+    delivery: Delivery
+    path: bytes
+    arrival: Arrival | None
+    held: contextlib.ExitStack
 
 
 def receive(target: Target, channel: Channel, options: Options, order: messages.Receive, connect: Connect) -> Done:
@@ -76,11 +85,25 @@ class _Receiver:
         self._target, self._channel, self._options = target, channel, options
         self._writer, self._outcome, self._relay, self._relayed = writer, outcome, relay, relayed
         self._holdings = Holdings(target)
-        self._awaited: collections.deque[Delivery] = collections.deque()
+        self._listings, self._files = itertools.count(), itertools.count()
+        self._awaited: dict[int, Delivery] = {}
+        self._awaited_weight = 0
+        self._open: dict[int, _OpenFile] = {}
         self._queued = False
         self._accepted_bytes = 0
 
     def run(self) -> messages.Notes:
+        try:
+            return self._run()
+        finally:
+            for file in self._open.values():
+                file.held.close()
+
+    @functools.cached_property
+    def _scratch(self) -> memoryview:
+        return memoryview(bytearray(messages.PIECE_BYTES))
+
+    def _run(self) -> messages.Notes:
         message: messages.Message = self._channel.expect(Listing)
         assert isinstance(message, Listing)
         self._target.enter(message.mode, self._wait_for_turn)
@@ -88,17 +111,22 @@ class _Receiver:
             match message:
                 case Listing():
                     self._compare(message)
-                case messages.SmallFiles(files):
-                    self._take_small(files)
+                case messages.SmallFiles(files, listing):
+                    self._take_small(listing, files)
+                case messages.Piece() | messages.Compare() | messages.Hole():
+                    self._fill(message)
                 case Begin():
-                    self._take_large(message)
-                case messages.Same(index):
-                    self._keep(index)
-                case messages.Omitted(index):
+                    self._begin(message)
+                case messages.End():
+                    self._end(message)
+                case messages.Same(index, listing):
+                    self._keep(listing, index)
+                case messages.Omitted(index, listing):
+                    self._claim(listing, [index])
                     # A relay omits what it did not get itself.
                     self._outcome.complete &= not self._relayed
                     self._outcome.files -= not self._relayed
-                    self._settle(self._claim([index]), {index: None})
+                    self._settle(listing, {index: None})
                 case _:
                     raise self._channel.violation(f"{type(message).__name__} out of turn")
             message = self._channel.receive()
@@ -134,7 +162,7 @@ class _Receiver:
             or (listing.folder and not self._writer.knows(above))
         ):
             raise self._channel.violation("a name that does not stay inside the target")
-        if len(self._awaited) >= messages.WINDOW:
+        if self._awaited_weight + listing.weight > messages.WINDOW:
             raise self._channel.violation("too many listings ahead of their files")
 
     def _compare(self, listing: Listing) -> None:
@@ -170,9 +198,11 @@ class _Receiver:
                     self._would_send(listing.folder, listing.entries[index].name, listing.entries[index].size)
             wants = Wants(list(wants.digests), [], wants.digests)
         delivery = Delivery(listing, set(wants.indexes), set(wants.digests))
+        number = next(self._listings)
         if delivery.awaited:
-            self._awaited.append(delivery)
-        self._channel.send(wants)
+            self._awaited[number] = delivery
+            self._awaited_weight += listing.weight
+        self._channel.post(wants)
         if self._relay:
             self._relay.announce(delivery)
 
@@ -215,74 +245,104 @@ class _Receiver:
         elif len(self._outcome.would_send) < messages.MAX_NAMED:
             self._outcome.would_send.append(path)
 
-    def _claim(self, indexes: list[int]) -> Delivery:
-        if not self._awaited or not self._awaited[0].awaited.issuperset(indexes):
+    def _claim(self, listing: int, indexes: list[int]) -> Delivery:
+        delivery = self._awaited.get(listing)
+        if not delivery or not delivery.awaited.issuperset(indexes):
             raise self._channel.violation("a file that was not asked for")
-        return self._awaited[0]
+        if not delivery.under_way.isdisjoint(indexes):
+            raise self._channel.violation("a file that was already under way")
+        return delivery
 
-    def _settle(self, delivery: Delivery, results: dict[int, Entry | None]) -> None:
+    def _settle(self, listing: int, results: dict[int, Entry | None]) -> None:
+        delivery = self._awaited[listing]
         if self._relay:
             self._writer.place_waiting()  # The relay opens files by their names.
             self._relay.settle(delivery, results)
         else:
             delivery.awaited.difference_update(results)
         if not delivery.awaited:
-            self._awaited.popleft()
+            self._awaited_weight -= self._awaited.pop(listing).listing.weight
 
     def _accept(self, size: int) -> None:
         limit = self._options.max_bytes
         if limit is not None and self._accepted_bytes + size > limit:
             raise SyncError(too_large(self._accepted_bytes + size, limit))
+        self._accepted_bytes += size
 
-    def _keep(self, index: int) -> None:
-        delivery = self._claim([index])
+    def _keep(self, listing: int, index: int) -> None:
+        delivery = self._claim(listing, [index])
         if index not in delivery.compared:
             raise self._channel.violation("Same for a file that was not compared")
         folder, entry = delivery.listing.folder, delivery.listing.entries[index]
         self._writer.at = join(folder, entry.name)
         if not self._options.dry_run:
             self._writer.restamp(folder, entry)
-        self._settle(delivery, {index: entry})
+        self._settle(listing, {index: entry})
 
-    def _take_small(self, files: list[messages.SmallFile]) -> None:
-        delivery = self._claim([file.index for file in files])
+    def _take_small(self, listing: int, files: list[messages.SmallFile]) -> None:
+        delivery = self._claim(listing, [file.index for file in files])
         entries = delivery.listing.entries
         sizes = [len(file.data) for file in files]
         if sizes != [entries[file.index].size for file in files] or self._options.dry_run:
             raise self._channel.violation("a file of another size than it had announced")
         self._accept(size := sum(sizes))
         self._writer.write_small(delivery.listing, files)
-        self._accepted_bytes += size
         self._outcome.files_sent += len(files)
         self._outcome.bytes_sent += size
-        self._settle(delivery, {file.index: entries[file.index] for file in files})
+        self._settle(listing, {file.index: entries[file.index] for file in files})
 
-    def _take_large(self, begin: Begin) -> None:
-        delivery, relay = self._claim([begin.index]), self._relay
+    def _begin(self, begin: Begin) -> None:
+        delivery, number = self._claim(begin.listing, [begin.index]), next(self._files)
         folder, name = delivery.listing.folder, delivery.listing.entries[begin.index].name
         path = self._writer.at = join(folder, name)
         if self._options.dry_run:
             # The checksums differ. In a dry run the content does not follow.
             self._would_send(folder, name, begin.size)
-            self._settle(delivery, {begin.index: None})
+            self._settle(begin.listing, {begin.index: None})
             return
+        if len(self._open) == messages.MAX_OPEN_FILES or path in [file.path for file in self._open.values()]:
+            raise self._channel.violation("too many files at once, or one twice")
         self._accept(begin.size)
-        partial = partial_name(path)
-        with contextlib.ExitStack() as stack:
-            fd = stack.enter_context(closing(open_partial(self._target.work, partial, resume=begin.ask)))
+        with contextlib.ExitStack() as held:
+            fd = held.enter_context(closing(open_partial(self._target.work, partial_name(path), resume=begin.ask)))
             basis = self._holdings.open_best(path, begin) if begin.ask and begin.samples else None
             if basis is not None:
-                stack.callback(os.close, basis)
-            arrival = stack.enter_context(relay.arriving(delivery, begin, fd)) if relay else None
-            on_ready = functools.partial(relay.advance, arrival) if relay and arrival else None
-            flush = self._options.fsync
-            if not Partial(fd, basis, begin, self._channel, self._outcome).fill(flush=flush, on_ready=on_ready):
+                held.callback(os.close, basis)
+            arrival = held.enter_context(self._relay.arriving(delivery, begin, fd)) if self._relay else None
+            partial = Partial(fd, basis, begin, self._channel, self._outcome)
+            self._open[number] = _OpenFile(partial, delivery, path, arrival, held.pop_all())
+        delivery.under_way.add(begin.index)
+        if begin.ask:
+            self._channel.post(messages.Basis(partial.comparable_bytes))
+
+    def _under_way(self, number: int) -> _OpenFile:
+        if number not in self._open:
+            raise self._channel.violation("part of a file that had not begun")
+        self._writer.at = self._open[number].path
+        return self._open[number]
+
+    def _fill(self, message: messages.Piece | messages.Compare | messages.Hole) -> None:
+        file = self._under_way(message.file)
+        file.partial.take(message, self._scratch)
+        if self._relay and file.arrival:
+            self._relay.advance(file.arrival, file.partial.ready_bytes)
+        if self._options.fsync:
+            file.partial.write_back()
+
+    def _end(self, end: messages.End) -> None:
+        partial, delivery, path, _, held = self._under_way(end.file)
+        begin, (folder, _, name) = partial.begin, path.rpartition(b"/")
+        del self._open[end.file]
+        delivery.under_way.remove(begin.index)
+        with held:
+            if not end.steady:
+                self._accepted_bytes -= begin.size
                 return
-            folders.stamp(fd, begin.mode & FILE_MODE, begin.mtime_ns)
-            self._writer.place_partial(folder, partial, name, fd)
-            self._accepted_bytes += begin.size
+            partial.complete()
+            folders.stamp(partial.fd, begin.mode & FILE_MODE, begin.mtime_ns)
+            self._writer.place_partial(folder, partial_name(path), name, partial.fd)
             self._outcome.files_sent += 1
-            self._settle(delivery, {begin.index: Entry(name, begin.mode, begin.size, begin.mtime_ns)})
+            self._settle(begin.listing, {begin.index: Entry(name, begin.mode, begin.size, begin.mtime_ns)})
 
     def _would_send(self, folder: bytes, name: bytes, size: int) -> None:
         self._outcome.files_sent += 1

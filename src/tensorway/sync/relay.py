@@ -36,8 +36,9 @@ class Delivery:
 
     def __init__(self, listing: Listing, awaited: set[int], compared: set[int]) -> None:
         self.listing, self.awaited, self.compared = listing, awaited, compared
+        self.under_way: set[int] = set()
         self.received: dict[int, Entry | None] = {}
-        self.arrival: Arrival | None = None
+        self.arrivals: dict[int, Arrival] = {}
 
 
 class Relay:
@@ -47,6 +48,7 @@ class Relay:
         self._target = target
         self._changed = threading.Condition()
         self._backlog: collections.deque[Delivery] = collections.deque()
+        self._backlog_weight = 0
         self._notes: Notes | None = None
         self._stopped = False
         self._outcomes: list[Outcome] = []
@@ -56,23 +58,25 @@ class Relay:
 
     def announce(self, delivery: Delivery) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._stopped or len(self._backlog) < _MAX_BACKLOG)
+            self._changed.wait_for(lambda: self._stopped or self._backlog_weight < _MAX_BACKLOG)
             if not self._stopped:
                 if self._root < 0:
                     self._root = os.open(b".", folders.STEP, dir_fd=self._target.root)
                 self._backlog.append(delivery)
+                self._backlog_weight += delivery.listing.weight
                 self._changed.notify_all()
 
     @contextlib.contextmanager
     def arriving(self, delivery: Delivery, begin: Begin, fd: int) -> Iterator[Arrival]:
         with self._changed:
-            arrival = delivery.arrival = Arrival(begin, fd)
+            arrival = delivery.arrivals[begin.index] = Arrival(begin, fd)
             self._changed.notify_all()
         try:
             yield arrival
         finally:
             with self._changed:
-                arrival.whole, delivery.arrival = begin.index not in delivery.awaited, None
+                arrival.whole = begin.index not in delivery.awaited
+                del delivery.arrivals[begin.index]
                 self._changed.notify_all()
 
     def advance(self, arrival: Arrival, ready_bytes: int) -> None:
@@ -126,6 +130,7 @@ class Relay:
                 if not self._backlog:
                     return
                 delivery = self._backlog.popleft()
+                self._backlog_weight -= delivery.listing.weight
                 self._changed.notify_all()
             yield delivery
 
@@ -143,10 +148,8 @@ class Relay:
     def attempts(self, batch: Delivery, index: int) -> Iterator[sender.Readable]:
         while True:
             with self._changed:
-                self.wait_for(
-                    lambda: index not in batch.awaited or (batch.arrival and batch.arrival.begin.index == index)
-                )
-                arrival = batch.arrival if index in batch.awaited else None
+                self.wait_for(lambda: index not in batch.awaited or index in batch.arrivals)
+                arrival = batch.arrivals[index] if index in batch.awaited else None
                 fd = os.dup(arrival.fd) if arrival else -1
             if not arrival:
                 break

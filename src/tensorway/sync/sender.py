@@ -2,19 +2,21 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator
-from typing import Generic, Protocol, TypeVar
+import itertools
+from collections.abc import Generator, Iterator
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
 from tensorway.sync import blocks, folders, messages
 from tensorway.sync.channel import Channel, Kind
 from tensorway.sync.errors import LostError, SyncError, printable
-from tensorway.sync.messages import PIECE_BYTES, WINDOW, Begin, Done, Listing, Notes, SmallFile, Wants
+from tensorway.sync.messages import PIECE_BYTES, WINDOW, Begin, Done, Listing, Message, Missing, Notes, SmallFile, Wants
 
 _SMALL_FILES_BYTES = 256 << 10
 _COMPARES_AHEAD = 32
-_ENTRIES_AHEAD = 4096
+# Of the files that are under way together, each of which takes room at the target beside its old version.
+_OPEN_BYTES = 64 << 20
 
 
 class Listed(Protocol):
@@ -67,155 +69,216 @@ def send(supply: Supply[Batch], channel: Channel, *, dry_run: bool = False) -> D
         raise
 
 
+class _Answer(Generic[Kind]):
+    """Its `message` is there once it has come."""
+
+    message: Kind
+
+    def __init__(self, kind: type[Kind]) -> None:
+        self.kind, self.has_come = kind, False
+
+
+# The sending of one file. It yields each answer that it must wait for, and other files go on meanwhile.
+_Steps = Generator[_Answer[Any], None, None]
+
+
+class _Waiting(NamedTuple):
+    answer: _Answer[Any]
+    steps: _Steps
+    listing: int
+    size: int
+
+
 class _Sender(Generic[Batch]):
     def __init__(self, supply: Supply[Batch], channel: Channel, dry_run: bool) -> None:
         self._supply: Supply[Batch] = supply
         self._dry_run = dry_run
         self._channel = channel
         self._meter = channel.meter
-        self._wants: collections.deque[Wants] = collections.deque()
         self._buffer = memoryview(bytearray(PIECE_BYTES))
         self._small: list[SmallFile] = []
-        self._stale = 0
+        self._begun = itertools.count()
+        self._asked: collections.deque[_Answer[Any]] = collections.deque()
+        self._unserved: collections.deque[tuple[int, Batch, _Answer[Wants]]] = collections.deque()
+        self._unserved_weight = 0
+        self._waiting: collections.deque[_Waiting] = collections.deque()
+        self._max_open = 1 if channel.is_local else messages.MAX_OPEN_FILES
 
     def run(self) -> Done:
-        listed: collections.deque[Batch] = collections.deque()
-        for batch in self._supply.batches():
-            if batch is not None:
-                self._list(batch.listing)
-                listed.append(batch)
-            while listed and (batch is None or len(listed) == WINDOW or self._is_far_ahead(listed)):
-                self._serve(listed.popleft())
-        while listed:
-            self._serve(listed.popleft())
-        self._channel.send(messages.Finish(self._supply.last_notes()))
-        return self._await(Done)
-
-    def _list(self, listing: Listing) -> None:
         try:
-            self._channel.send(listing)
+            self._send_tree()
+        finally:
+            for file in self._waiting:
+                file.steps.close()
+        return self._await(self._ask(messages.Finish(self._supply.last_notes()), Done))
+
+    def _send_tree(self) -> None:
+        weights: collections.deque[int] = collections.deque()
+        listed = ahead = 0
+        for batch in self._supply.batches():
+            if batch is None:
+                self._finish_listings(listed)
+                self._channel.flush()
+                continue
+            weights.append(batch.listing.weight)
+            ahead += weights[-1]
+            while ahead > WINDOW:
+                ahead -= weights.popleft()
+                self._finish_listings(listed + 1 - len(weights))
+            self._unserved.append((listed, batch, self._list(batch.listing)))
+            listed += 1
+            # Files begin halfway, so that the questions about them too are answered before the window is full.
+            self._unserved_weight += weights[-1]
+            while self._unserved_weight > WINDOW // 2:
+                self._serve(*self._unserved.popleft())
+        self._finish_listings(listed)
+
+    def _finish_listings(self, count: int) -> None:
+        """Sends all that is wanted of the first `count`."""
+        while self._unserved and self._unserved[0][0] < count:
+            self._serve(*self._unserved.popleft())
+        while any(file.listing < count for file in self._waiting):
+            self._resume()
+
+    def _list(self, listing: Listing) -> _Answer[Wants]:
+        try:
+            return self._ask(listing, Wants)
         except OverflowError:
             odd = (entry.name for entry in listing.entries if not -(1 << 63) <= entry.mtime_ns < 1 << 64)
             path = printable(folders.join(listing.folder, next(odd, b".")))
             raise SyncError(f"The mtime of {path} is not within the years 1678 to 2553. Set it with touch.") from None
 
-    @staticmethod
-    def _is_far_ahead(listed: collections.deque[Batch]) -> bool:
-        return sum(len(batch.listing.entries) for batch in listed) > _ENTRIES_AHEAD
+    def _ask(self, question: Message, kind: type[Kind]) -> _Answer[Kind]:
+        self._channel.post(question)
+        self._asked.append(answer := _Answer(kind))
+        return answer
 
-    def _await(self, kind: type[Kind]) -> Kind:
-        while not isinstance(message := self._channel.receive(), kind) or self._is_stale(message):
-            if isinstance(message, Done):
+    def _await(self, answer: _Answer[Kind]) -> Kind:
+        while not answer.has_come:
+            message = self._channel.receive()
+            self._meter.queued = isinstance(message, messages.Queued)
+            if isinstance(message, self._asked[0].kind):
+                answered = self._asked.popleft()
+                answered.message, answered.has_come = message, True
+            elif isinstance(message, Done):
                 raise _EndedEarlyError(message)
-            if self._is_stale(message):
-                self._stale -= 1
-            elif isinstance(message, messages.Queued):
-                self._meter.queued = True
-            elif isinstance(message, Wants) and len(self._wants) < WINDOW:
-                self._wants.append(message)
-            else:
+            elif not self._meter.queued:
                 raise self._channel.violation(f"{type(message).__name__} out of turn")
-        self._meter.queued = False
-        return message
+        return answer.message
 
-    def _is_stale(self, message: messages.Message) -> bool:
-        return self._stale > 0 and isinstance(message, messages.Missing)
-
-    def _serve(self, batch: Batch) -> None:
-        wants = self._wants.popleft() if self._wants else self._await(Wants)
-        entries, read_small = batch.listing.entries, self._supply.read_small
+    def _serve(self, number: int, batch: Batch, answer: _Answer[Wants]) -> None:
+        wants, entries, read_small = self._await(answer), batch.listing.entries, self._supply.read_small
         if wants.indexes and not 0 <= min(wants.indexes) <= max(wants.indexes) < len(entries):
             raise self._channel.violation("a request for a file that was not listed")
-        done_bytes = self._meter.done_bytes + sum([entry.size for entry in entries])
+        self._unserved_weight -= batch.listing.weight
+        done_bytes = sum([entry.size for entry in entries])
         ask, held = set(wants.ask), 0
         for index in wants.indexes:
             data = None if index in wants.digests else read_small(batch, index)
             if data is None:
-                self._send_small()
-                self._send_file(batch, index, index in ask, wants.digests.get(index))
+                self._send_small(number)
+                done_bytes -= (size := entries[index].size)
+                self._start(self._send_file(number, batch, index, index in ask, wants.digests.get(index)), number, size)
                 continue
             self._small.append(SmallFile(index, data))
             held += len(data)
             if held >= _SMALL_FILES_BYTES:
-                self._send_small()
+                self._send_small(number)
                 held = 0
-        self._send_small()
-        self._meter.done_bytes = done_bytes
+        self._send_small(number)
+        self._meter.done_bytes += done_bytes
 
-    def _send_small(self) -> None:
+    def _send_small(self, listing: int) -> None:
         if self._small:
-            self._channel.send(messages.SmallFiles(self._small))
+            self._channel.post(messages.SmallFiles(self._small, listing))
             self._small = []
 
-    def _send_file(self, batch: Batch, index: int, ask: bool, digest: bytes | None) -> None:
-        entry = batch.listing.entries[index]
+    def _start(self, steps: _Steps, listing: int, size: int) -> None:
+        waiting = self._waiting
+        while waiting and (len(waiting) == self._max_open or sum([file.size for file in waiting]) + size > _OPEN_BYTES):
+            self._resume()
+        self._step(steps, listing, size)
+
+    def _resume(self) -> None:
+        self._await(self._waiting[0].answer)
+        self._step(*self._waiting.popleft()[1:])
+
+    def _step(self, steps: _Steps, listing: int, size: int) -> None:
+        for answer in steps:
+            if not answer.has_come:
+                self._waiting.append(_Waiting(answer, steps, listing, size))
+                return
+        self._meter.done_bytes += size
+
+    def _send_file(self, listing: int, batch: Batch, index: int, ask: bool, digest: bytes | None) -> _Steps:
+        entry, channel = batch.listing.entries[index], self._channel
         for file in self._supply.attempts(batch, index):
-            size, begun = file.begin.size, False
+            number, alike = None, 0
             try:
-                if digest and size == entry.size and self._digest(file) == digest and file.is_steady():
-                    self._channel.send(messages.Same(index))
+                if digest and file.begin.size == entry.size and self._digest(file) == digest and file.is_steady():
+                    channel.post(messages.Same(index, listing))
                     return
-                self._channel.send(msgspec.structs.replace(file.begin, ask=ask))
+                begin = msgspec.structs.replace(file.begin, ask=ask, listing=listing)
+                number = next(self._begun)
+                if ask and not self._dry_run:
+                    yield (basis := self._ask(begin, messages.Basis))
+                    alike = basis.message.length
+                else:
+                    channel.post(begin)
                 if self._dry_run:
                     return
-                begun = True
-                steady = self._send_content(file, self._await(messages.Basis).length if ask else 0)
+                yield from self._send_content(file, number, alike)
+                steady = file.is_steady()
+            except EOFError:
+                steady = False
             except OSError as error:
                 self._supply.unreadable(batch, index, error)
-                if begun:
-                    self._channel.send(messages.End(steady=False))
+                if number is not None:
+                    channel.post(messages.End(False, number))
                 break
-            self._channel.send(messages.End(steady))
+            assert number is not None
+            channel.post(messages.End(steady, number))
             if steady:
                 return
             ask = True  # What has arrived is a basis for the next attempt.
-        self._channel.send(messages.Omitted(index))
+        channel.post(messages.Omitted(index, listing))
 
     def _digest(self, file: Readable) -> bytes:
         for _ in file.extents():  # A relay's file may still be arriving.
             pass
         return blocks.file_digest(file.fd, file.begin.size, self._channel.check)
 
-    def _send_content(self, file: Readable, alike: int) -> bool:
-        """Sends hashes for the first `alike` bytes, and the rest outright. False if the file changed meanwhile."""
-        size, before = file.begin.size, self._meter.done_bytes
-        position, unanswered, whole = 0, 0, True
+    def _send_content(self, file: Readable, number: int, alike: int) -> _Steps:
+        """Sends hashes for the first `alike` bytes, and the rest outright. Raises EOFError if the file has shrunk."""
+        size, position, counted = file.begin.size, 0, 0
+        compared: collections.deque[_Answer[Missing]] = collections.deque()
         try:
             for start, end in file.extents():
                 if start > position:
-                    self._channel.send(messages.Hole(start))
+                    self._channel.post(messages.Hole(start, number))
                 for offset in range(start, end, PIECE_BYTES):
                     data = self._read(file, offset, min(end - offset, PIECE_BYTES))
                     if offset < alike:
                         digests = blocks.block_digests(data, size, file.begin.seed)
-                        self._channel.send(messages.Compare(len(data), digests))
-                        unanswered += 1
+                        compared.append(self._ask(messages.Compare(len(data), digests, number), Missing))
                     else:
-                        self._channel.send(messages.Piece(offset), data)
-                    self._meter.done_bytes = before + offset
-                    if unanswered == _COMPARES_AHEAD or (unanswered and offset >= alike):
-                        unanswered -= 1
-                        self._send_missing(file)
+                        self._channel.send(messages.Piece(offset, number), data)
+                    self._meter.done_bytes += offset - counted
+                    counted = offset
+                    if len(compared) == _COMPARES_AHEAD or (compared and offset >= alike):
+                        yield from self._send_missing(file, number, compared.popleft())
                 position = end
             if size > position:
-                self._channel.send(messages.Hole(size))
-            while unanswered:
-                unanswered -= 1
-                self._send_missing(file)
-        except EOFError:
-            whole = False
+                self._channel.post(messages.Hole(size, number))
+            for answer in compared:
+                yield from self._send_missing(file, number, answer)
         finally:
-            self._meter.done_bytes = before
-            # After a failure the answers still come, and would be taken for those of the next file.
-            self._stale += unanswered
-        if whole and file.is_steady():
-            self._meter.done_bytes += size
-            return True
-        return False
+            self._meter.done_bytes -= counted
 
-    def _send_missing(self, file: Readable) -> None:
-        for offset, length in self._await(messages.Missing).ranges:
-            self._channel.send(messages.Piece(offset), self._read(file, offset, length))
+    def _send_missing(self, file: Readable, number: int, answer: _Answer[Missing]) -> _Steps:
+        yield answer
+        for offset, length in answer.message.ranges:
+            self._channel.send(messages.Piece(offset, number), self._read(file, offset, length))
 
     def _read(self, file: Readable, offset: int, length: int) -> memoryview:
         if offset + length > file.begin.size:

@@ -1,5 +1,6 @@
 """The tree that is sent: what is in it, and which of its links stay links."""
 
+import contextlib
 import errno
 import os
 import stat
@@ -46,6 +47,24 @@ class _Folder(NamedTuple):
     entered: tuple[bytes, ...]  # the real folders that hold the links followed on the way here
 
 
+class _LastFolder:
+    """Keeps one folder open, since the next name is likely to be in it too."""
+
+    def __init__(self) -> None:
+        self._real, self._fd = b"", -1
+
+    def open(self, real: bytes) -> int:
+        if real != self._real:
+            self.close()
+            self._real, self._fd = real, folders.open_real(real, folders.STEP)
+        return self._fd
+
+    def close(self) -> None:
+        fd, self._real, self._fd = self._fd, b"", -1
+        if fd >= 0:
+            os.close(fd)
+
+
 def stays_within(link: bytes, depth: int) -> bool:
     """Whether a link stays in its tree even if it leads through others like it: it climbs first, and not too far."""
     steps = [step for step in link.split(b"/") if step not in (b"", b".")]
@@ -60,7 +79,7 @@ class Source:
         self._path, self._options, self._allowed = path, options, allowed
         self._real = places.resolve(path, allowed)
         self._left_out = excludes.left_out(options)
-        self._open_folder = (b"", -1)
+        self._reading = _LastFolder()
         try:
             with folders.closing(folders.open_real(self._real, os.O_PATH | os.O_NOFOLLOW)) as fd:
                 self._status = os.fstat(fd)
@@ -75,7 +94,7 @@ class Source:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._leave_folder()
+        self._reading.close()
 
     def batches(self) -> Iterator[Batch]:
         if self.is_file:
@@ -85,11 +104,16 @@ class Source:
                 entries = []
             yield Batch(Listing(b"", 0o755, None, entries), b"/", [0], {name: self._real})
             return
+        with contextlib.closing(_LastFolder()) as parent:
+            yield from self._walk(parent)
+
+    def _walk(self, parent: _LastFolder) -> Iterator[Batch]:
         waiting = [_Folder(b"", self._real, 0, ())]
         while waiting:
             folder, found = waiting.pop(), len(waiting)
+            above, _, name = folder.real.rpartition(b"/")
             try:
-                with folders.closing(folders.open_real(folder.real)) as fd:
+                with folders.closing(os.open(name or b".", folders.LIST, dir_fd=parent.open(above or b"/"))) as fd:
                     yield from self._list(folder, fd, waiting)
             except OSError as error:
                 if not folder.path:
@@ -120,7 +144,7 @@ class Source:
         if not ctime or entry.size > SMALL_BYTES:
             return None
         try:
-            fd = os.open(entry.name, folders.READ, dir_fd=self._enter_folder(batch.real))
+            fd = os.open(entry.name, folders.READ, dir_fd=self._reading.open(batch.real))
             try:
                 if ctime >= batch.settled_ns and not reading.OpenFile(fd, index).settle(self._seen(batch, index)):
                     return None
@@ -144,7 +168,7 @@ class Source:
                 if name in batch.followed:
                     fd = folders.open_real(batch.followed[name], folders.READ)
                 else:
-                    fd = os.open(name, folders.READ, dir_fd=self._enter_folder(batch.real))
+                    fd = os.open(name, folders.READ, dir_fd=self._reading.open(batch.real))
                 with folders.closing(fd):
                     if not stat.S_ISREG(os.fstat(fd).st_mode):
                         raise FileNotFoundError(errno.ENOENT, "")
@@ -288,14 +312,3 @@ class Source:
 
     def _full(self, path: bytes) -> bytes:
         return self._path if self.is_file else join(self._path, path)
-
-    def _enter_folder(self, real: bytes) -> int:
-        if real != self._open_folder[0]:
-            self._leave_folder()
-            self._open_folder = real, folders.open_real(real, folders.STEP)
-        return self._open_folder[1]
-
-    def _leave_folder(self) -> None:
-        (_, fd), self._open_folder = self._open_folder, (b"", -1)
-        if fd >= 0:
-            os.close(fd)
