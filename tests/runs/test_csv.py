@@ -134,6 +134,11 @@ def test_a_rate_worked_out_from_a_row_is_checked_too(load):
     assert ("line 2: metrics_tokens_per_second is inf" in result.err, result.runs) == (True, [])
 
 
+@pytest.mark.parametrize("start", ["step_time,comment\n1,", '\n{"run_id": "'], ids=["csv", "jsonl"])
+def test_an_endless_row_is_refused(load, start):
+    assert "line 2: It is over 64 MiB" in load(start + "a" * (65 << 20)).err
+
+
 def test_equal_rows_are_separate_runs_and_a_grown_file_adds_only_its_new_ones(load):
     text = "step_time,loss,owner\n2,3.5,infra\n2,3.5,infra\n"
     flags = *IDS, "--chips", 8, "--batch", 4, "--seq-length", 100

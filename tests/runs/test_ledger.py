@@ -183,3 +183,11 @@ def test_a_missing_extra_is_named(monkeypatch):
 def test_help_and_the_writers_path_import_no_sql():
     source = "import sys, tensorway.compat, tensorway.cli.runs; print({'sqlalchemy', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", source], text=True) == "set()\n"
+
+
+def test_a_value_that_nests_too_deeply_is_named(register):
+    nested = []
+    for _ in range(100_000):
+        nested = [nested]
+    with pytest.raises(InvalidRowError, match=r"configs_framework .* JSON cannot hold"):
+        register().write([run(configs_framework=nested)])

@@ -117,7 +117,7 @@ def _text(value: object) -> str:
     if isinstance(value, dict | list | tuple):
         try:
             value = json.dumps(value, default=str, ensure_ascii=False)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RecursionError) as error:
             raise _BadValueError(f"which JSON cannot hold ({error}).") from None
     text = str(_decoded(value))
     if len(text) > MAX_TEXT_CHARACTERS:

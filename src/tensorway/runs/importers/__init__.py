@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorway.runs.clean import MAX_TEXT_CHARACTERS, clean_row, clean_value
+from tensorway.runs.clean import clean_row, clean_value
 from tensorway.runs.context import current_user
 from tensorway.runs.derive import Deriver
 from tensorway.runs.importers import maxtext, mlperf, spreadsheet
@@ -153,7 +153,7 @@ def _grouped(sources: list[Source], *, together: bool) -> list[list[Source]]:
 
 
 def _json_lines(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in source.lines(16 * MAX_TEXT_CHARACTERS):
+    for number, line in enumerate(source.rows(), 1):
         if line.strip():
             try:
                 yield number, dict(json.loads(line).items())

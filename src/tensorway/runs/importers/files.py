@@ -5,14 +5,16 @@ import gzip
 import io
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
 from tensorway.runs.errors import InvalidRowError
 from tensorway.runs.text import plain
-from tensorway.units import MIB
+from tensorway.units import MIB, format_size
+
+MAX_ROW_CHARACTERS = 64 * MIB
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,21 @@ class Source:
         except UnicodeError as error:
             raise self.error(None, f"It is not {self.encoding} ({error}). Name another --encoding.") from None
 
-    def lines(self, max_characters: int = MIB) -> Iterator[tuple[int, str]]:
-        """Numbered lines with their ends. A longer line than `max_characters` comes in pieces."""
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Numbered lines with their ends. One over a MiB, such as a log's progress bar, comes in pieces."""
         number = 1
         with self.open() as file:
-            while line := file.readline(max_characters):
+            while line := file.readline(MIB):
                 yield number, line
                 number += line[-1] == "\n"
+
+    def rows(self) -> Generator[str, None, None]:
+        """A table's lines, each whole and with the end that it has."""
+        with self.open(newline="") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+                if len(line) > MAX_ROW_CHARACTERS:
+                    raise self.error(number, f"It is over {format_size(MAX_ROW_CHARACTERS)}. Shorten its long texts.")
+                yield line
 
     def blocks(self) -> Iterator[tuple[int, str]]:
         """About a MiB of whole lines at a time, with the number of the first: a pattern scans these much faster."""

@@ -1,5 +1,6 @@
 """Reads runs from CSV, as people and spreadsheets save it."""
 
+import contextlib
 import csv
 import itertools
 import json
@@ -126,7 +127,7 @@ def read_csv(
 def _read_rows(source: Source, layout: Layout) -> list[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_TEXT_CHARACTERS))
     rows, line = [], layout.title_lines + 1
-    with source.open(newline="") as file:
+    with contextlib.closing(source.rows()) as file:
         lines = itertools.chain(itertools.islice(file, layout.title_lines, None), ["\n", _END])
         reader = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True)
         try:
