@@ -1,0 +1,108 @@
+"""Tensorway beside Mooncake, openYuanrong and Valkey: the same cold batches, in turns, with every byte checked.
+
+It installs the peers into build/, which needs micromamba, and runs everything in a network with only loopback.
+"""
+
+import argparse
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from cache_peers import chart, figures, subjects
+from cache_peers.figures import Figure
+from cache_peers.install import install
+
+from tensorway.bench.cache import Shape
+from tensorway.cli.bench.record import record_figures
+from tensorway.units import KIB, MIB, parse_size
+
+SHAPES = (Shape(16, 72 * KIB), Shape(32, MIB), Shape(4, 32 * MIB), Shape(256, 4 * KIB), Shape(1, 4 * KIB))
+KEPT = Path(__file__).resolve().parents[1] / "build" / "cache-beside-peers.json"
+
+
+def measure(names: Sequence[str], shapes: Sequence[Shape], data_bytes: int, rounds: int) -> Iterator[Figure]:
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        buffers = stack.enter_context(make_buffers(data_bytes))
+        runners = {name: stack.enter_context(subjects.running(name, buffers, folder / name)) for name in names}
+        # Every server touches its pages. Tensorway's nodes, which are never emptied, fill up and start to evict.
+        for name, run_round in runners.items():
+            for _ in range(2 if name.startswith("tensorway") else 1):
+                run_round(Shape(16, MIB))
+        for shape in shapes:
+            print(f"timing {shape} ...", file=sys.stderr)
+            _, *timed = [{name: run_round(shape) for name, run_round in runners.items()} for _ in range(rounds + 1)]
+            for call in ("get", "put"):
+                yield from (Figure.of(shape, name, call, [each[name][call] for each in timed]) for name in names)
+
+
+@contextlib.contextmanager
+def make_buffers(data_bytes: int) -> Iterator[Path]:
+    """The sources and the destinations, which the subjects' processes share."""
+    # Of a prime length, so that neighbouring values differ.
+    pattern = os.urandom(4_194_301)
+    with os.fdopen(os.memfd_create("buffers"), "wb") as file:
+        while left := 2 * data_bytes - file.tell():
+            file.write(pattern[:left])
+        file.flush()
+        yield Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+
+
+def measure_in_own_network() -> list[Figure]:
+    """Mooncake listens on every address. With process ids of its own too, no server outlives the run."""
+    unshare = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child", *["--map-root-user"] * bool(os.geteuid())]
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "figures.json")
+        if status := subprocess.call([*unshare, sys.executable, *sys.argv, "--inside", str(result)]):
+            raise SystemExit(status)
+        return figures.load(result)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batch", type=Shape.parse, nargs="+", default=SHAPES, metavar="COUNTxSIZE")
+    parser.add_argument("--subject", nargs="+", choices=list(subjects.SUBJECTS), default=list(subjects.SUBJECTS))
+    parser.add_argument("--data", type=lambda text: parse_size(text, name="--data"), default="512MiB", metavar="SIZE")
+    parser.add_argument("--rounds", type=int, default=5, help="timed, after one to warm up")
+    parser.add_argument("--record", action="store_true", help="keep the figures in the ledger")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the latest figures of each batch as SVG")
+    parser.add_argument("--kept", action="store_true", help="measure nothing, and show the latest figures")
+    parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.rounds < 1 or (options.kept and options.record):
+        parser.error("There must be a round to time or record: raise --rounds, or leave out --kept.")
+    if options.data % (2 * MIB) or options.data < max(128 * MIB, *(shape.size for shape in options.batch)):
+        parser.error("--data must be a multiple of 2MiB, at least 128MiB, and no smaller than a batch.")
+    options.subject = list(dict.fromkeys(options.subject))
+    return options
+
+
+def main() -> None:
+    options = parse_arguments()
+    if options.inside:
+        # As the first process of its namespace, it would ignore the signal.
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+        return figures.save(list(measure(options.subject, options.batch, options.data, options.rounds)), options.inside)
+
+    if options.kept:
+        figures.show(figures.load(KEPT))
+    else:
+        install()
+        figures.show(found := measure_in_own_network())
+        figures.save(found, KEPT)
+    if options.record:
+        metrics = {f"{each.batch} {each.subject} {each.call} GB/s": each.gb_per_second for each in found}
+        record_figures("peers", metrics, {"batches": options.batch, "data": options.data})
+    if options.chart:
+        options.chart.write_text(chart.draw(figures.load(KEPT), [str(shape) for shape in SHAPES]), encoding="utf-8")
+    return None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""openYuanrong's data system: one worker with its own metastore, and a client over shared memory."""
+
+import importlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from cache_peers.install import YUANRONG
+from cache_peers.site import Site, free_port
+from tensorway.bench.cache import Batch
+from tensorway.units import MIB
+
+_TUNING = {
+    "start_metastore_service": "true",
+    "shared_memory_populate": "true",
+    "enable_fallocate": "false",
+    "arena_per_tenant": "1",
+    "oc_shm_transfer_threshold_kb": "1",
+    "rocksdb_write_mode": "none",
+    # Or it writes lines to its log for every call.
+    "minloglevel": "1",
+    "log_monitor": "false",
+}
+
+
+class Yuanrong:
+    name = "yuanrong"
+
+    def __init__(self, site: Site) -> None:
+        package, port = YUANRONG / "yr" / "datasystem", free_port()
+        defaults = json.loads((package / "worker_config.json").read_text())
+        settings = {name: entry.get("value", "") for name, entry in defaults.items()} | _TUNING
+        settings |= {
+            "worker_address": f"127.0.0.1:{port}",
+            "metastore_address": f"127.0.0.1:{free_port()}",
+            "shared_memory_size_mb": site.data_bytes * 3 // 2 // MIB,
+        }
+        flags = [f"--{name}={value}".replace("=./datasystem", f"={site.folder}") for name, value in settings.items()]
+        command = [package / "datasystem_worker", *(flag for flag in flags if not flag.endswith("="))]
+        site.serve(command, (site.folder / "probe" / "ready").exists, {"LD_LIBRARY_PATH": str(package / "lib")})
+
+        os.environ.update(
+            DATASYSTEM_CLIENT_LOG_DIR=str(site.folder),
+            DATASYSTEM_MIN_LOG_LEVEL="1",
+            DATASYSTEM_LOG_MONITOR_ENABLE="false",
+        )
+        sys.path.append(str(YUANRONG))
+        module = importlib.import_module("yr.datasystem")
+        self._client = module.KVClient("127.0.0.1", port, enable_exclusive_connection=True)
+        self._client.init()
+
+    def put(self, batch: Batch) -> None:
+        if len(batch.keys) == 1:
+            self._client.set(batch.keys[0], batch.sources[0])
+        elif failed := self._client.mset(batch.keys, batch.sources):
+            raise RuntimeError(f"openYuanrong did not store {len(failed)} keys.")
+
+    def get(self, batch: Batch) -> None:
+        for destination, found in zip(batch.destinations, self._client.get_read_only_buffers(batch.keys), strict=True):
+            destination[:] = found.immutable_data()
+
+    def end_round(self, batches: Sequence[Batch]) -> None:
+        keys = [key for batch in batches for key in batch.keys]
+        for start in range(0, len(keys), 1000):
+            self._client.delete(keys[start : start + 1000])
