@@ -178,7 +178,8 @@ def test_excludes_agree_with_git(tmp_path):
 
 def test_the_benchmark_reports_its_figures_and_leaves_nothing(tmp_path):
     folder = make(tmp_path / "scratch", {})
-    result = run("bench", "sync", "--data", "20MiB", "--files", "20", "--rounds", "1", "--dir", folder, "--json")
+    result = run("bench", "sync", "--data=20MiB", "--files=20", "--rounds=1", "--dir", folder, "--json", "--record")
+    assert result.stderr.splitlines()[-1].startswith("Stored run-")
     figures = json.loads(result.stdout)
     assert [figure["workload"] for figure in figures["figures"]] == ["large", "small", "unchanged"]
     assert 0.01 < figures["edit_wire_share"] <= 0.02

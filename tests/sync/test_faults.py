@@ -354,7 +354,7 @@ def test_after_a_kill_at_any_moment_files_are_whole_and_the_next_sync_ends_clean
             while child.is_alive() and not any(
                 path.name.startswith(WORK) for path in target.parent.glob(f"{'' if atomic else '*/'}.*")
             ):
-                pass
+                time.sleep(0.001)
             time.sleep(chance.random() * took)
             for process in [child] if victim == "sender" else node.sessions():
                 with contextlib.suppress(psutil.NoSuchProcess):

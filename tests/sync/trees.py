@@ -1,9 +1,10 @@
 """Trees to sync, and ways to compare them."""
 
-import hashlib
+import io
 import os
 import random
 import stat
+import zlib
 from pathlib import Path
 
 WORK = ".tensorway-partial"
@@ -29,30 +30,41 @@ def make(top, files):
     return top
 
 
+def walk(top, prefix=""):
+    """Each name from `top`, with its entry. pathlib would take most of the suite's time."""
+    try:
+        entries = list(os.scandir(top))
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return
+    for entry in entries:
+        yield prefix + entry.name, entry
+        if entry.is_dir(follow_symlinks=False):
+            yield from walk(entry.path, f"{prefix}{entry.name}/")
+
+
 def paths(top):
-    return [Path(folder, name) for folder, folders, files in os.walk(top) for name in folders + files]
+    return [top / name for name, _ in walk(top)]
 
 
 def names(top):
-    return sorted(str(path.relative_to(top)) for path in paths(top))
+    return sorted(name for name, _ in walk(top))
 
 
 def snapshot(top):
     """All that a sync promises to keep, for everything below `top`."""
     found = {}
-    for path in paths(top):
-        status = path.lstat()
-        if stat.S_ISLNK(status.st_mode):
-            facts = str(path.readlink())
-        else:
-            content = hashlib.md5(path.read_bytes()).hexdigest() if stat.S_ISREG(status.st_mode) else None
-            facts = (oct(status.st_mode), status.st_mtime_ns, content)
-        found[str(path.relative_to(top))] = facts
+    for name, entry in walk(top):
+        status, content = entry.stat(follow_symlinks=False), None
+        if stat.S_ISREG(status.st_mode):
+            with io.FileIO(entry) as file:
+                content = zlib.crc32(file.readall()), status.st_size
+        is_link = stat.S_ISLNK(status.st_mode)
+        found[name] = str(Path(entry).readlink()) if is_link else (oct(status.st_mode), status.st_mtime_ns, content)
     return found
 
 
 def litter(top):
-    return [path for path in paths(top) if path.name.startswith(WORK)]
+    return [top / name for name, entry in walk(top) if entry.name.startswith(WORK)]
 
 
 def patch(path, offset, data):

@@ -15,7 +15,12 @@ def rm(
     timeout: TimeoutOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Remove a file, a link, or a folder with all that is in it."""
+    """Remove a file, a link, or a folder with all that is in it.
+
+    \b
+    Example:
+      tensorway rm tw://gpu-2:7411/data/ckpt/step_100
+    """
     from tensorway.sync import SyncError, coordinator
     from tensorway.sync.locations import parse_location
     from tensorway.sync.options import make_options

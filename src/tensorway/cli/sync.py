@@ -52,6 +52,11 @@ def sync(
     """Give each target folder the source folder's contents.
 
     A location is a local path, tw://HOST:PORT/ABSOLUTE/PATH (a node) or [USER@]HOST:PATH (ssh).
+
+    \b
+    Examples:
+      tensorway sync ckpt me@gpu-2:/data/ckpt --exclude '*.tmp'
+      tensorway sync ckpt tw://gpu-2:7411/data/ckpt tw://gpu-3:7411/data/ckpt
     """
     from tensorway.cli import sync_run
 

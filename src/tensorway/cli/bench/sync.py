@@ -26,7 +26,12 @@ def sync(
     record: RecordOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Time syncs through a private node, start-up included, and count what an edit and a fan-out send."""
+    """Time syncs through a private node, start-up included, and count what an edit and a fan-out send.
+
+    \b
+    Example:
+      tensorway bench sync --data 256MiB --dir /data --record
+    """
     size = parse_size(data, name="--data")
     if size < MIB:
         raise UsageError(f"--data is {format_size(size)}, too little to time. Pass at least 1MiB.")
