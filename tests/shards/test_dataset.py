@@ -10,6 +10,7 @@ import struct
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import msgspec
 import pytest
 from shards.helpers import flip, pack, sample, tar_bytes
 from xxhash import xxh3_64_intdigest
@@ -196,6 +197,32 @@ def test_an_index_that_points_outside_its_shard_is_refused(folder):
         forged.write(file)
     with pytest.raises(ShardError, match="does not fit"):
         Dataset(folder)[0]
+
+
+def forge(path, change_header=None, change_body=lambda body: body):
+    """Changes an index, and gives it the checksum and the time that make it look sound."""
+    data, time = path.read_bytes(), path.stat().st_mtime_ns
+    end = 24 + int.from_bytes(data[20:24], "little")
+    header = msgspec.msgpack.encode(msgspec.msgpack.decode(data[24:end]) | (change_header or {}))
+    summed = struct.pack("<II", 1, len(header)) + header + change_body(data[end:])
+    path.write_bytes(data[:8] + struct.pack("<Q", xxh3_64_intdigest(summed)) + summed)
+    os.utime(path, ns=(time, time))
+
+
+@pytest.mark.parametrize("layout", [["a", "bin", "cls"], ["__key__", "bin", "bin"], ["__key__", "bin", "\\"]])
+def test_an_index_with_impossible_names_is_rebuilt(folder, layout):
+    forge(folder / "shard-000000.tar.twindex", {"layouts": [layout]})
+    assert list(Dataset(folder)) == ALL
+
+
+@pytest.mark.parametrize(
+    ("part", "change"),
+    [("keys", lambda body: body[:-1]), ("keys", lambda body: body + b"\0"), ("columns", lambda body: b"\1" + body[1:])],
+)
+def test_an_index_that_contradicts_itself_is_refused(folder, part, change):
+    forge(path := folder / "shard-000000.tar.twindex", change_body=change)
+    with pytest.raises(ShardError, match=r"000000.tar.twindex contradicts itself.*--force"):
+        getattr(index.load(path), part)()
 
 
 def test_an_index_goes_elsewhere_if_its_place_is_taken(folder, home):

@@ -150,6 +150,15 @@ def test_a_member_that_does_not_decode_is_named(decoded, suffix):
         decoded(suffix, b"\xc1\xff not that")
 
 
+@pytest.mark.parametrize(
+    ("suffix", "opening", "middle", "closing"),
+    [("json", b"[", b"", b"]"), ("mp", b"\x91", b"\0", b""), ("cbor", b"\x81", b"\0", b""), ("cls", b"1", b"", b"")],
+)
+def test_endless_nesting_or_digits_are_an_error_and_not_a_crash(decoded, suffix, opening, middle, closing):
+    with pytest.raises(SampleError, match=r"depth|limit"):
+        decoded(suffix, opening * 100_000 + middle + closing * 100_000)
+
+
 def test_declared_sizes_are_bounded_before_memory_is_taken(decoded, monkeypatch):
     monkeypatch.setattr("tensorway.shards.arrays.MAX_UNPACKED_BYTES", 64 << 20)
     monkeypatch.setattr("tensorway.shards.arrays._UNMEASURED_BYTES", 1 << 20)

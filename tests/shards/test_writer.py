@@ -127,6 +127,36 @@ def test_a_killed_writer_shows_no_shard_and_the_next_clears_up(folder):
     assert contents(pack(folder, 53, max_samples=10)) == before
 
 
+@pytest.mark.parametrize("step", ["unlink", "replace"])
+def test_a_set_that_was_half_replaced_is_refused_until_it_is_packed_again(folder, step):
+    pack(folder, 3, prefix="shard-other")
+    source = """
+        import pathlib
+        from tensorway.shards import Writer
+        real = getattr(pathlib.Path, sys.argv[2])
+        def die_after_a_shard(path, *arguments, **options):
+            real(path, *arguments, **options)
+            if path.suffix == ".tar":
+                os.kill(os.getpid(), 9)
+        setattr(pathlib.Path, sys.argv[2], die_after_a_shard)
+        with Writer(sys.argv[1], max_samples=1) as out:
+            for key in "ab":
+                out.write({"__key__": key, "cls": 1})
+    """
+    with Program(source, folder, step) as program:
+        assert program.process.wait() == -9
+    for part in (folder, f"{folder}/*.tar"):
+        with pytest.raises(ShardError, match=r"Some 'shard' shards .* may be missing.*pack them again"):
+            Dataset(part)
+    assert len(Dataset(f"{folder}/shard-other-*.tar")) == 3
+    assert len(Dataset(pack(folder, 5))) == 8
+
+
+def test_a_file_in_place_of_the_folder_is_named(folder):
+    with pytest.raises(ShardError, match=r"Cannot pack into .*000000.tar: File exists. Name a writable folder"):
+        Writer(folder / "shard-000000.tar")
+
+
 def test_a_writer_whose_disk_failed_publishes_nothing(folder):
     before, limits = contents(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
     out = Writer(folder)

@@ -26,7 +26,12 @@ IndexDirOption = Annotated[
 ]
 
 
-@app.command()
+def _example(arguments: str) -> str:
+    """The mark keeps the line from being wrapped."""
+    return f"\b\nExample:\n  tensorway shards {arguments}"
+
+
+@app.command(epilog=_example("pack images/ shards/ --prefix train --max-bytes 256MiB"))
 def pack(
     folder: Annotated[Path, typer.Argument(help="Holds files named KEY.SUFFIX, at any depth.")],
     output: Annotated[Path, typer.Argument(help="The folder for the shards.")],
@@ -68,7 +73,7 @@ def pack(
         print(f"packed {_count(samples, 'sample')} into {_count(len(writer.paths), 'shard')}, {format_size(size)}")
 
 
-@app.command()
+@app.command(epilog=_example("index 'data/train-{000..127}.tar'"))
 def index(
     sources: Sources,
     index_dir: IndexDirOption = None,
@@ -87,7 +92,7 @@ def index(
         print(f"{totals}: {built:,} indexed, {len(shards) - built:,} up to date")
 
 
-@app.command()
+@app.command(epilog=_example("check shards/"))
 def check(sources: Sources, index_dir: IndexDirOption = None, as_json: JsonOption = False) -> None:
     """Read every byte, and compare it with the index's checksums. Exits 1 if a shard is damaged."""
     from tensorway.shards.catalog import Catalog
@@ -112,7 +117,7 @@ def check(sources: Sources, index_dir: IndexDirOption = None, as_json: JsonOptio
         raise typer.Exit(1)
 
 
-@app.command()
+@app.command(epilog=_example("ls shards/ --samples --limit 10"))
 def ls(
     sources: Sources,
     samples: Annotated[bool, typer.Option("--samples", help="List each sample instead of each shard.")] = False,

@@ -23,6 +23,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128
 from tensorway.errors import VersionError
 from tensorway.shards import tar
 from tensorway.shards.errors import ShardError
+from tensorway.shards.names import KEY, SPLIT_KEY
 from tensorway.units import MIB
 
 EXTENSION = ".twindex"
@@ -61,6 +62,11 @@ class Header(msgspec.Struct, frozen=True):
     # The shard's modification time or ETag. An index beside a shard has none, so that packing gives the same bytes
     # each time; its own modification time is set to the shard's instead.
     version: str = ""
+
+    def __post_init__(self) -> None:
+        for first, *suffixes in map(_unescaped, self.layouts):
+            if first not in (KEY, SPLIT_KEY) or len({KEY, SPLIT_KEY, *suffixes}) != len(suffixes) + 2:
+                raise ValueError("a layout is a key, and then distinct suffixes")
 
 
 class Builder:
@@ -111,7 +117,7 @@ class Index:
 
     @property
     def layouts(self) -> list[Layout]:
-        return [tuple(name.encode().decode("unicode_escape") for name in names) for names in self.header.layouts]
+        return list(map(_unescaped, self.header.layouts))
 
     def replace(self, **changes: Any) -> "Index":
         with self._body() as body:
@@ -135,12 +141,21 @@ class Index:
     def columns(self) -> list[Numbers]:
         columns: list[Numbers] = [np.empty(length, np.int64) for length in column_lengths(self.header)]
         self.read_columns(columns)
+        layout, counts = columns[0], field_counts(self.layouts)
+        self._check(((layout >= 0) & (layout < len(counts))).all() and counts[layout].sum() == self.header.fields)
         return columns
 
     def keys(self) -> list[str]:
         with self._body() as body:
             body.seek(_column_bytes(self.header), os.SEEK_CUR)
-            return tar.text(body.read()).split("\0")[:-1]
+            keys = tar.text(body.read()).split("\0")[:-1]
+        self._check(len(keys) == self.header.samples)
+        return keys
+
+    def _check(self, holds: object) -> None:
+        if not holds:
+            name = self.path or "beside a remote shard"
+            raise ShardError(f"The index {name} contradicts itself. Run: tensorway shards index --force")
 
     @contextlib.contextmanager
     def _body(self) -> Iterator[BinaryIO]:
@@ -183,6 +198,10 @@ def column_lengths(header: Header) -> list[int]:
     return [header.samples] * 2 + [header.fields] * 3
 
 
+def _unescaped(layout: Layout) -> Layout:
+    return tuple(name.encode().decode("unicode_escape") for name in layout)
+
+
 def _column_bytes(header: Header) -> int:
     return sum(length * width for length, width in zip(column_lengths(header), header.widths, strict=True))
 
@@ -191,7 +210,7 @@ def _verify(file: BinaryIO, name: str) -> Header | None:
     envelope = file.read(_ENVELOPE.size)
     if len(envelope) < _ENVELOPE.size or not envelope.startswith(_MAGIC):
         return None
-    _, stated, version, _ = _ENVELOPE.unpack(envelope)
+    _, stated, version, header_bytes = _ENVELOPE.unpack(envelope)
     checksum = xxh3_64(envelope[_SUMMED_FROM:])
     while piece := file.read(MIB // 8):
         checksum.update(piece)
@@ -204,12 +223,12 @@ def _verify(file: BinaryIO, name: str) -> Header | None:
         )
     size = file.tell()
     file.seek(0)
-    header = _read_header(file)
+    header = _read_header(file) if header_bytes < size else None
     return header if header and file.tell() + _column_bytes(header) <= size else None
 
 
 def _read_header(file: BinaryIO) -> Header | None:
     try:
         return msgspec.msgpack.decode(file.read(_ENVELOPE.unpack(file.read(_ENVELOPE.size))[3]), type=Header)
-    except (struct.error, msgspec.DecodeError):
+    except (struct.error, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None

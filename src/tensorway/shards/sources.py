@@ -11,6 +11,7 @@ from typing import Any
 from tensorway import settings
 from tensorway.errors import UsageError
 from tensorway.shards import index
+from tensorway.shards.errors import ShardError
 from tensorway.shards.files import File, LocalFile, RemoteFile, Store, retried, shown
 
 MAX_EXPANSIONS = 1_000_000
@@ -44,7 +45,22 @@ def find_shards(source: Source, storage_options: Mapping[str, Any] | None = None
             for shard in found:
                 if shards.setdefault(shard.identity, shard) is not shard:
                     raise UsageError(f"{shard.name} is in the source twice, so its samples would be. Name it once.")
+    check_complete(shard.path for shard in shards.values() if isinstance(shard, LocalFile))
     return list(shards.values())
+
+
+def incomplete_marker(folder: Path, prefix: str) -> Path:
+    """A file that exists while a writer swaps one set of shards for another, which takes many steps."""
+    return folder / f".{prefix}.incomplete"
+
+
+def check_complete(paths: Iterable[Path]) -> None:
+    for folder, prefix in {(path.parent, path.name.rpartition("-")[0]) for path in paths}:
+        if os.path.lexists(marker := incomplete_marker(folder, prefix)):
+            raise ShardError(
+                f"Some {prefix!r} shards in {folder} may be missing: a writer is putting them in place, or died doing "
+                f"so. Wait for it, or pack them again. To read those that are there, delete {marker.name}."
+            )
 
 
 def _expand(text: str) -> Iterator[str]:

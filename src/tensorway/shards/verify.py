@@ -29,13 +29,12 @@ def verify(file: File, catalog: Catalog) -> Verdict:
         with file.open(size, catalog.folder) as stream:
             found = scan.scan(file.name, stream, size)
         stored = list(catalog.stored(file))
+        verdict.samples, verdict.has_index = found.header.samples, bool(stored)
+        if stored and all(each.header.digest != found.header.digest for each in stored):
+            remedy = "Restore the shard; or, if the change is meant, run: tensorway shards index --force"
+            verdict.problems = [f"{file.name}: {problem}. {remedy}" for problem in _differences(stored[0], found)]
     except (ShardError, OSError) as error:
         verdict.problems = [str(error) if isinstance(error, ShardError) else f"{file.name}: {describe(error)}"]
-        return verdict
-    verdict.samples, verdict.has_index = found.header.samples, bool(stored)
-    if stored and all(each.header.digest != found.header.digest for each in stored):
-        remedy = "Restore the shard; or, if the change is meant, run: tensorway shards index --force"
-        verdict.problems = [f"{file.name}: {problem}. {remedy}" for problem in _differences(stored[0], found)]
     return verdict
 
 

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from tensorway import settings
 from tensorway.errors import MissingExtraError, UsageError
-from tensorway.shards import disk, encode, index, names, tar
+from tensorway.shards import disk, encode, index, names, sources, tar
 from tensorway.shards.arguments import check_count
 from tensorway.shards.errors import ShardError, describe
 from tensorway.shards.tar import BLOCK
@@ -71,13 +71,17 @@ class Writer:
         self._plans: dict[tuple[str, ...], _Plan] = {}
         self._names: list[str] = []
 
-        self._folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as cleanup:
             try:
+                self._folder.mkdir(parents=True, exist_ok=True)
                 cleanup.enter_context(disk.locked(self._folder / f".{prefix}.packing.lock", wait=False))
             except BlockingIOError:
                 raise ShardError(
                     f"Another writer is packing {prefix!r} in {self._folder}. Wait for it, or use another prefix."
+                ) from None
+            except OSError as error:
+                raise ShardError(
+                    f"Cannot pack into {self._folder}: {error.strerror}. Name a writable folder."
                 ) from None
             # What a killed writer left.
             shutil.rmtree(self._staging, ignore_errors=True)
@@ -202,11 +206,18 @@ class Writer:
                 f"No sample was written, so the earlier {self._prefix!r} shards in {self._folder} were kept. "
                 "Check the input, or delete them."
             )
-        # Old shards go first, so that a crash here cannot leave a mix of two packings.
+        marker = sources.incomplete_marker(self._folder, self._prefix)
+        marker.touch()
+        disk.flush(self._folder)
+        # Old shards go first, so that a crash cannot leave a mix of two packings. The first stays until it is replaced,
+        # so that readers always find a shard that leads them to the marker.
         for path in old:
-            path.unlink()
+            if path.name != fresh[0]:
+                path.unlink()
         for name in fresh:
             (self._staging / name).replace(self._folder / name)
+        disk.flush(self._folder)
+        marker.unlink()
         disk.flush(self._folder)
 
     def _release(self) -> None:

@@ -15,6 +15,7 @@ from tensorway.shards.decode import Decoders
 from tensorway.shards.errors import SampleError, describe
 from tensorway.shards.files import LocalFile
 from tensorway.shards.reader import Reader
+from tensorway.shards.sources import check_complete
 
 Sample = dict[str, Any]
 
@@ -25,6 +26,7 @@ def shard_paths(folder: str | os.PathLike[str], prefix: str) -> list[str]:
     files = Path(folder).iterdir() if Path(folder).is_dir() else ()
     if not (paths := sorted(str(path) for path in files if pattern.fullmatch(path.name))):
         raise UsageError(f"{folder} has no shards like {prefix}-000000.tar. Check dirs_tars_wds and prefix_tars_wds.")
+    check_complete(map(Path, paths))
     return paths
 
 

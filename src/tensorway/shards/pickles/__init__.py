@@ -2,8 +2,8 @@
 
 A pickle can call whatever it can name, and can set the state of whatever it holds. So it gets none of NumPy's or
 torch's own constructors, several of which take raw pointers or unpickle in their turn. It gets stand-ins that check
-their arguments, and that it cannot alter. This stops code and memory corruption, but not a pickle made to waste time
-or memory.
+their arguments, and that it cannot alter. This stops code and memory corruption, but not a pickle made to exhaust
+time, memory or the stack.
 """
 
 import functools
