@@ -9,6 +9,7 @@ from runs.rows import KEYWORDS, run
 
 from tensorway import MissingExtraError, UsageError
 from tensorway.runs import BigQuery, Ledger, ModelInfo, Run, write_run
+from tensorway.runs.bigquery import Dataset
 
 
 @pytest.fixture
@@ -54,6 +55,21 @@ def test_places_stay_apart_with_and_without_a_redirect(register, service, config
         assert [service.ids(f"{place}.run_summary") for place in places] == [[place] for place in places]
 
 
+def test_a_write_during_a_push_stays_in_the_outbox(ledger, pusher, service, monkeypatch):
+    insert = Dataset.insert
+
+    def insert_after_a_write(*arguments):
+        monkeypatch.setattr(Dataset, "insert", insert)
+        ledger.write([ModelInfo("second", "", "", 1, "ci"), ModelInfo("first", "changed", "", 1, "ci")])
+        return insert(*arguments)
+
+    ledger.write([ModelInfo("first", "", "", 1, "ci")])
+    monkeypatch.setattr(Dataset, "insert", insert_after_a_write)
+    pusher.push()
+    pusher.push()
+    assert "second" in [row["model_id"] for row in service.rows["team.bench.model_info"]]
+
+
 def test_requests_stay_within_the_limits(ledger, pusher, service):
     ledger.write([run(logs_other="é" * 700_000) for _ in range(3)] + [run() for _ in range(600)])
     ledger.write([run("huge", logs_other="é" * 2_000_000)])
@@ -76,6 +92,27 @@ def test_each_refused_row_is_reported_and_stays_until_it_is_accepted(ledger, ser
     service.refuse = lambda row: None
     assert [cli("push", "--json").json["sent"], cli("push", "--json").json["sent"]] == [2, 0]
     assert service.ids() == ["bad-1", "bad-2", "good"]
+
+
+def test_excluding_a_refused_run_sets_it_aside_until_that_is_undone(ledger, pusher, service):
+    ledger.write([run("bad"), run("slow")])
+    ledger.exclude("slow")
+    service.refuse = lambda row: "invalid" if row["run_id"] == "bad" else None
+    assert (pusher.push().waiting, service.ids()) == (1, ["slow"])
+    ledger.exclude("bad")
+    report = pusher.push()
+    assert (report.waiting, report.problems) == (0, [])
+    service.refuse = lambda row: None
+    ledger.exclude("bad", reason=None)
+    assert (pusher.push().sent, service.ids()) == (1, ["bad", "slow"])
+
+
+def test_an_mfu_that_is_filled_in_after_the_push_is_no_clash(pusher, service):
+    imported = {"run_source": "import", "metrics_tflops_per_second": 400}
+    pusher.write([run("a", **imported)])
+    report = pusher.write([run("a", metrics_mfu=0.4, **imported)]).push
+    assert (report.waiting, report.problems, service.ids()) == (0, [], ["a"])
+    assert "keeps its own 'a', which differs in metrics_mfu" in report.notes[0]
 
 
 @pytest.mark.parametrize("fault", [(503, "backendError"), (403, "rateLimitExceeded"), (404, "notFound"), "lost reply"])

@@ -19,9 +19,11 @@ import pytest
 import torch
 from PIL import Image
 from shards.helpers import tar_bytes
+from torch.utils.data import default_collate
 
 from tensorway import UsageError
-from tensorway.shards import Dataset, SampleError, pickles
+from tensorway.shards import Dataset, Loader, SampleError, pickles
+from tensorway.shards.decode import Decoders, stack_all
 from tensorway.shards.pickles import tensors
 
 
@@ -148,6 +150,15 @@ def test_a_member_that_does_not_decode_is_named(decoded, suffix):
         decoded(suffix, b"\xc1\xff not that")
 
 
+@pytest.mark.parametrize(
+    ("suffix", "opening", "middle", "closing"),
+    [("json", b"[", b"", b"]"), ("mp", b"\x91", b"\0", b""), ("cbor", b"\x81", b"\0", b""), ("cls", b"1", b"", b"")],
+)
+def test_endless_nesting_or_digits_are_an_error_and_not_a_crash(decoded, suffix, opening, middle, closing):
+    with pytest.raises(SampleError, match=r"depth|limit"):
+        decoded(suffix, opening * 100_000 + middle + closing * 100_000)
+
+
 def test_declared_sizes_are_bounded_before_memory_is_taken(decoded, monkeypatch):
     monkeypatch.setattr("tensorway.shards.arrays.MAX_UNPACKED_BYTES", 64 << 20)
     monkeypatch.setattr("tensorway.shards.arrays._UNMEASURED_BYTES", 1 << 20)
@@ -190,10 +201,112 @@ def test_both_forms_of_pth_load_by_default(decoded, is_zip):
     same(decoded("pth", torch_saved(value, _use_new_zipfile_serialization=is_zip)), value)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("form", ["pyd", "zip", "legacy"])
+def test_sparse_tensors_and_attributes_load_by_default(decoded, form):
+    dense = torch.eye(3) * 2
+    noted = [torch.ones(2), torch.nn.Parameter(torch.ones(2)), collections.OrderedDict(a=1)]
+    for each in noted:
+        each.note = GRID
+    value = [dense.to_sparse(), dense.to_sparse_csr(), *noted]
+    data = pickle.dumps(value) if form == "pyd" else torch_saved(value, _use_new_zipfile_serialization=form == "zip")
+    found = decoded("pyd" if form == "pyd" else "pth", data)
+    torch.testing.assert_close(found[:2], value[:2])
+    same(found[2:], noted)
+    same([each.note for each in found[2:]], [GRID] * 3)
+
+
+@pytest.mark.parametrize("trust", [False, True])
+def test_an_array_that_python_2_pickled_loads(decoded, trust):
+    data = (
+        b"\x80\x02}U\x04datacnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R(K\x01K\x02\x85"
+        b"cnumpy\ndtype\nU\x02u1K\x00K\x01\x87R(K\x03U\x01|NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb\x89"
+        b"U\x02\x01\xfftbs."
+    )
+    same(decoded("pkl", data, trust_pickle=trust), {"data": np.array([1, 255], np.uint8)})
+
+
+class Volume(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("value", "named"), [(torch.ones(1).as_subclass(Volume), "Volume"), ({torch.float32: 1}, "a dict's key")]
+)
+def test_what_is_refused_of_torch_is_named_with_the_remedy(decoded, value, named):
+    with pytest.raises(SampleError, match=f"{named}.*trust_pickle=True"):
+        decoded("pth", torch_saved(value))
+
+
 def test_a_pickled_tensor_takes_the_fast_path_and_lands_on_the_cpu(monkeypatch):
     monkeypatch.delattr(tensors, "_load_legacy")
-    data = pickle.dumps(torch.arange(300.0))
-    same(pickles.load_pickle(data.replace(b"\0cpuq", b"\0xpuq"), trust=False), torch.arange(300.0))
+    data = pickle.dumps([torch.arange(300.0)])
+    same(pickles.load_pickle(data.replace(b"\0cpuq", b"\0xpuq"), trust=False), [torch.arange(300.0)])
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_a_lone_tensor_needs_no_unpickler(monkeypatch, protocol):
+    monkeypatch.delattr(pickles.core, "Unpickler")
+    for value in (torch.tensor(3), torch.ones(1, dtype=torch.bool), torch.rand(2, 1, 3, 300), torch.rand(70_000)):
+        same(pickles.load_pickle(pickle.dumps(value, protocol), trust=False), value)
+
+
+def pickled(*values):
+    return [pickle.dumps(value) for value in values]
+
+
+def npys(*values):
+    return [saved(np.save, value) for value in values]
+
+
+SQUARE = torch.arange(4.0).reshape(2, 2)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "members", "is_stacked"),
+    [
+        ("cls", [b"0", b"007", b"9223372036854775806"], True),
+        ("cls", [b"1", b"-2", b" 3\n", b"1_0"], False),
+        ("cls", [b"1", b"9223372036854775807"], False),
+        ("npy", npys(GRID, -GRID), True),
+        ("npy", npys(np.float16(1), np.float16(2)), True),
+        ("npy", npys(GRID, GRID.astype("f8")), False),
+        ("npy", npys(np.asfortranarray(GRID), np.asfortranarray(-GRID)), False),
+        ("npy", npys(np.zeros(100_000), np.ones(100_000)), False),
+        ("pyd", pickled(SQUARE, -SQUARE), True),
+        ("pyd", pickled(*(torch.tensor(each, dtype=torch.bfloat16) for each in (1, 2))), True),
+        ("pyd", pickled(SQUARE, SQUARE.T), False),
+        ("pyd", pickled(SQUARE.T, SQUARE.T), False),
+        ("pyd", pickled(SQUARE[0], SQUARE[1]), False),
+        ("pyd", pickled(SQUARE.double(), SQUARE.cfloat()), False),
+        ("pyd", pickled(SQUARE, SQUARE.clone().requires_grad_()), False),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_batch_is_what_torch_makes_of_its_samples_however_it_is_decoded(tmp_path, suffix, members, is_stacked):
+    (tmp_path / "x.tar").write_bytes(tar_bytes([(f"{key}.{suffix}", data) for key, data in enumerate(members)]))
+    plainly = {"cls": int, "npy": lambda data: np.load(io.BytesIO(data)), "pyd": pickle.loads}[suffix]
+    [batch] = Loader(Dataset(tmp_path), len(members))
+    same(batch[suffix], default_collate(list(map(plainly, members))))
+    assert (stack_all(Decoders(True, trust_pickle=False).get(suffix), members) is not None) == is_stacked
+
+
+@pytest.mark.parametrize(
+    ("suffix", "members"),
+    [
+        ("cls", [b"1", b""]),
+        ("cls", [b"1", b"2 3"]),
+        ("npy", [*npys(GRID), b"?" + npys(GRID)[0][1:]]),
+        ("npy", npys(GRID, GRID.reshape(4, 3, 2))),
+        ("pyd", [*pickled(SQUARE), pickled(SQUARE)[0].replace(b"OrderedDict", b"namedtuple_")]),
+        ("pyd", pickled(torch.ones(2, 3), torch.ones(3, 2))),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_member_is_named_though_its_batch_starts_well(tmp_path, suffix, members):
+    (tmp_path / "x.tar").write_bytes(tar_bytes([(f"{key}.{suffix}", data) for key, data in enumerate(members)]))
+    with pytest.raises(SampleError, match="the sample '1' of"):
+        list(Loader(Dataset(tmp_path), 2))
 
 
 def test_what_a_pickle_shares_stays_shared():
@@ -229,6 +342,7 @@ def test_an_instance_is_refused_by_its_class(decoded, protocol):
         decoded("pkl", pickle.dumps(argparse.Namespace(a=1), protocol))
 
 
+ONE = torch.ones(1)
 LEGACY = {"_use_new_zipfile_serialization": False}
 REBUILD, (STORAGE, *_) = torch.ones(4).__reduce_ex__(2)
 RECONSTRUCT, EMPTY, _ = GRID.__reduce__()
@@ -247,6 +361,7 @@ DISGUISED_OBJECTS = Call(np.dtype, "O8", False, True, state=(3, "|", None, None,
         pickle.dumps(Call(REBUILD, STORAGE, 0, (3,), (1 << 62,), False, {})),
         pickle.dumps(Call(REBUILD, STORAGE, -1, (1,), (1,), False, {})),
         pickle.dumps(Call(REBUILD, STORAGE, 0, (4,), (1,), False, {}, state=(STORAGE, 0, (99,), (1,)))),
+        pickle.dumps(Call(torch._utils._rebuild_sparse_tensor, torch.sparse_coo, (torch.tensor([[9]]), ONE, (2,)))),
         pickle.dumps(Call(codecs.encode, "x", "rot13")),
         pickle.dumps(Call(set, range(10**12))),
         # Sets an attribute of what a name gives, which would outlast the pickle.

@@ -1,5 +1,6 @@
 """Reads runs from CSV, as people and spreadsheets save it."""
 
+import contextlib
 import csv
 import itertools
 import json
@@ -126,7 +127,7 @@ def read_csv(
 def _read_rows(source: Source, layout: Layout) -> list[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_TEXT_CHARACTERS))
     rows, line = [], layout.title_lines + 1
-    with source.open(newline="") as file:
+    with contextlib.closing(source.rows()) as file:
         lines = itertools.chain(itertools.islice(file, layout.title_lines, None), ["\n", _END])
         reader = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True)
         try:
@@ -168,7 +169,7 @@ def _with_units(source: Source, header: list[str], line: int, units: list[str]) 
         field, unit = _field_of(name)[0], cell.strip("()[] ").lower()
         if field not in COLUMNS.values() or unit in _ABSENT or column_called(unit) == field:
             continue
-        if unit not in _UNITS_OF.get(field, ()):
+        if unit not in _UNITS_OF.get(field or "", ()):
             raise source.error(line, f"{name!r} is {cell[:60]!r}, which is neither a number nor a unit of that column.")
         if not _field_of(name)[1]:
             header[index] = f"{name} ({unit})"
@@ -229,7 +230,7 @@ def _read_cell(column: _Column, cell: str) -> Any:
     if column.kind is dict:
         try:
             return dict(json.loads(cell))
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, RecursionError):
             raise cells.CellError("which is not a JSON object.") from None
     if column.kind is bool:
         return cell
