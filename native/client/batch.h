@@ -26,6 +26,8 @@ class Batch {
 
   virtual void allocate(std::span<const Item> round) = 0;
 
+  bool is_damaged() const { return std::ranges::count(items, Status::kDamaged, &Item::status) > 0; }
+
   // A value that is too large to store replaces nothing.
   void find_winners(u64 max_value_bytes) {
     std::unordered_map<std::string_view, u32> last;

@@ -70,6 +70,13 @@ void Reader::match_prefix(Batch& batch, u64 lease_ns) {
   }
 }
 
+bool LocalReader::try_get(Batch& batch) try {
+  get(batch, 0, batch.items.size());
+  return std::ranges::all_of(batch.items, [](const Item& item) { return item.status < Status::kUnavailable; });
+} catch (const std::system_error&) {
+  return false;
+}
+
 void LocalReader::look_up(Op op, std::span<Item> round, Batch& batch, u64 lease_ns) {
   check_mapping(*file, batch);
   if (op == Op::kMatch) find_prefix(*file, round, batch.stamps, lease_ns, kShm);
@@ -98,6 +105,10 @@ void Reader::check_mapping(const MemoryFile& file, const Batch& batch) const try
 } catch (const Moved&) {
   check_alive();
   throw;
+}
+
+void LocalReader::check_alive() const {
+  if (life_ == 0 || life_ != file->control().pulse.life()) Reader::check_alive();
 }
 
 void Reader::check_alive() const {

@@ -31,7 +31,7 @@ class Reader {
   void read_mapped(const MemoryFile& file, Batch& batch, std::span<Item> round, std::span<u32> sums, bool hold,
                    u64 started_ns);
   void check_mapping(const MemoryFile& file, const Batch& batch) const;
-  void check_alive() const;
+  virtual void check_alive() const;
 
   const int socket_fd_;
   const u64 timeout_ns_;
@@ -40,15 +40,24 @@ class Reader {
 // Reads with no round trip. Thread-safe.
 class LocalReader : public Reader {
  public:
-  // Once `socket_fd` hangs up, the file may be a dead node's, and calls fail with ESTALE.
+  // Once the node's pulse has stopped and `socket_fd` has hung up, the file may be a dead node's, and calls fail with
+  // ESTALE.
   LocalReader(int memory_fd, int socket_fd, u64 timeout_ns)
-      : Reader(socket_fd, timeout_ns), file(std::make_shared<MemoryFile>(memory_fd, MemoryFile::kClient)) {}
+      : Reader(socket_fd, timeout_ns),
+        file(std::make_shared<MemoryFile>(memory_fd, MemoryFile::kClient)),
+        life_(file->control().pulse.life()) {}
+
+  // A whole get, if nothing is in its way. If it returns false, get() goes on from where it stopped.
+  bool try_get(Batch& batch);
 
   const std::shared_ptr<const MemoryFile> file;
 
  private:
   void look_up(Op op, std::span<Item> round, Batch& batch, u64 lease_ns) override;
   void read(Batch& batch, std::span<Item> round, std::span<u32> sums, bool hold) override;
+  void check_alive() const override;
+
+  const u64 life_;
 };
 
 }  // namespace tensorway

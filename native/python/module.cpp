@@ -12,6 +12,7 @@
 #include "python/common.h"
 #include "python/node.h"
 #include "python/py_batch.h"
+#include "wire/interleave.h"
 
 namespace tensorway {
 namespace {
@@ -28,6 +29,33 @@ u32 checked_end(const Batch& batch, u32 begin, std::optional<u32> given) {
   u32 end = given.value_or(batch.items.size());
   if (begin > end || end > batch.items.size()) throw nb::index_error("The range is outside the batch.");
   return end;
+}
+
+enum class Call { kGet, kPut, kExists, kMatch, kDelete };
+
+// For each part: 0 if it is done, an errno, or -1 if it has keys left that the usual path must see to.
+std::vector<int> call_together(Call call, std::vector<Reader*> readers, std::vector<Part*> parts, double seconds) {
+  if (readers.size() != parts.size()) throw nb::index_error("Each part needs a reader.");
+  std::vector<int> outcomes(parts.size());
+  auto task = [&](u64 i) {
+    Reader& reader = *readers[i];
+    Part& part = *parts[i];
+    try {
+      if (call == Call::kGet && (reader.get(part, 0, part.items.size()) || part.is_damaged())) outcomes[i] = -1;
+      if (call == Call::kExists) reader.exists(part);
+      if (call == Call::kMatch) reader.match_prefix(part, to_ns(seconds));
+      if (call == Call::kPut) dynamic_cast<Connection&>(reader).put(part, 0, part.items.size(), to_ns(seconds));
+      if (call == Call::kDelete) dynamic_cast<Connection&>(reader).remove(part);
+    } catch (const Moved&) {
+      outcomes[i] = -1;
+    } catch (const std::system_error& error) {
+      outcomes[i] = error.code().value();
+    }
+  };
+  for (auto& thrown : interleave(parts.size(), task, check_signals)) {
+    if (thrown) std::rethrow_exception(thrown);
+  }
+  return outcomes;
 }
 
 void bind_copy(nb::module_& m) {
@@ -70,8 +98,16 @@ void bind_client(nb::module_& m) {
 
   nb::class_<Batch>(m, "Keys")
       .def("__len__", [](Batch& self) { return self.items.size(); })
-      .def("is_damaged",
-           [](Batch& self) { return std::ranges::count(self.items, Status::kDamaged, &Item::status) > 0; });
+      .def("is_damaged", &Batch::is_damaged)
+      .def("total_bytes", [](Batch& self) { return records_bytes(self.items); });
+
+  nb::enum_<Call>(m, "Call")
+      .value("GET", Call::kGet)
+      .value("PUT", Call::kPut)
+      .value("EXISTS", Call::kExists)
+      .value("MATCH", Call::kMatch)
+      .value("DELETE", Call::kDelete);
+  m.def("call_together", &call_together, "call"_a, "readers"_a, "parts"_a, "seconds"_a, Released());
 
   nb::class_<Part, Batch>(m, "Part").def_ro("owner", &Part::owner).def("merge", &Part::merge);
 
@@ -84,6 +120,7 @@ void bind_client(nb::module_& m) {
           "placement"_a, "revision"_a, "is_put"_a, "begin"_a = 0, "end"_a = nb::none())
       .def(nb::init<nb::bytes, nb::handle, nb::handle, bool, nb::handle>(), "namespace"_a, "keys"_a,
            "values"_a = nb::none(), "writable"_a = false, "adapt"_a = nb::none())
+      .def_ro("allocates", &PyBatch::allocates)
       .def("expect_bytes", &PyBatch::expect_bytes)
       .def("spans", &PyBatch::spans)
       .def("statuses", &PyBatch::statuses)
@@ -109,7 +146,8 @@ void bind_client(nb::module_& m) {
           [](LocalReader* self, int memory_fd, int socket_fd, double timeout) {
             new (self) LocalReader(memory_fd, socket_fd, to_ns(timeout));
           },
-          "memory_fd"_a, "socket_fd"_a, "timeout"_a, Released());
+          "memory_fd"_a, "socket_fd"_a, "timeout"_a, Released())
+      .def("try_get", &LocalReader::try_get, Released());
 
   nb::class_<Connection, Reader>(m, "Connection")
       .def(

@@ -97,6 +97,8 @@ void bind_node(nb::module_& m) {
             return std::pair(self.file.control().membership.node_id, self.file.control().membership.revision);
           },
           [](Store& self, std::pair<u64, u64> terms) { self.file.control().membership = {terms.first, terms.second}; })
+      .def("start_pulse", [](Store& self) { self.file.control().pulse.start(); })
+      .def("stop_pulse", [](Store& self) { self.file.control().pulse.stop(); })
       .def("serve_revision", &Store::serve_revision, "revision"_a, Released())
       .def("keep_owned", &Store::keep_owned, "placement"_a.none(), Released())
       .def_prop_ro("disk_id", [](Store& self) { return self.file.control().disk_id; })

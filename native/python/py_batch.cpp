@@ -40,6 +40,17 @@ bool holds_objects(PyObject* piece) {
   return found;
 }
 
+template <class Field>
+nb::bytes bytes_for(std::span<const Item> items, auto field_of) {
+  PyObject* bytes = PyBytes_FromStringAndSize(nullptr, items.size() * sizeof(Field));
+  if (!bytes) throw nb::python_error();
+  for (char* to = PyBytes_AS_STRING(bytes); const Item& item : items) {
+    Field field = field_of(item);
+    to = std::copy_n(reinterpret_cast<char*>(&field), sizeof field, to);
+  }
+  return nb::steal<nb::bytes>(bytes);
+}
+
 }  // namespace
 
 void register_tensor_type(nb::handle type) {
@@ -180,18 +191,13 @@ nb::list PyBatch::spans() const {
 }
 
 nb::bytes PyBatch::statuses() const {
-  std::vector<Status> statuses(items.size());
-  std::ranges::transform(items, statuses.begin(),
-                         [](const Item& item) { return std::min(item.status, Status::kUnavailable); });
-  return nb::bytes(statuses.data(), statuses.size());
+  return bytes_for<Status>(items, [](const Item& item) { return std::min(item.status, Status::kUnavailable); });
 }
 
 nb::bytes PyBatch::sizes() const {
-  std::vector<u64> sizes(items.size());
-  std::ranges::transform(items, sizes.begin(), [](const Item& item) {
+  return bytes_for<u64>(items, [](const Item& item) {
     return item.status == Status::kOk || item.status == Status::kSizeMismatch ? item.size : 0;
   });
-  return nb::bytes(sizes.data(), sizes.size() * sizeof(u64));
 }
 
 nb::list PyBatch::values() const {

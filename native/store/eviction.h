@@ -3,7 +3,7 @@
 #pragma once
 
 #include "store/index.h"
-#include "store/slot_heap.h"
+#include "store/slot_queue.h"
 
 namespace tensorway {
 
@@ -16,9 +16,7 @@ class EvictionOrder {
 
   void add(u32 slot, u64 stamp) { unleased_.set(slot, stamp); }
 
-  void remove(u32 slot) {
-    for (SlotHeap* heap : {&unleased_, &leased_, &by_lease_end_}) heap->erase(slot);
-  }
+  void remove(u32 slot) { unleased_.erase(slot), leased_.erase(slot), by_lease_end_.erase(slot); }
 
   // The least recently used slot without a lease, unless no more than `spared` of those are left.
   std::optional<u32> oldest_unleased(u64 now, u64 spared) {
@@ -39,19 +37,21 @@ class EvictionOrder {
     return {};
   }
 
+  std::optional<u32> soon() const { return unleased_.soon(); }
+
   std::optional<u32> oldest_leased(u64 now) {
     return leased_.empty() ? std::nullopt : std::optional(oldest(leased_, now).slot);
   }
 
  private:
-  SlotHeap::Node oldest(SlotHeap& heap, u64 now) {
+  SlotHeap::Node oldest(SlotQueue& queue, u64 now) {
     SlotHeap::Node oldest_seen{~u64{0}};
     for (u64 steps = 1;; ++steps) {
-      auto [known, slot] = heap.top();
+      auto [known, slot] = queue.top();
       u64 stamp = file_.hint(slot).stamp;
       // A hint from the far future is damage, and would keep its value for ever.
-      if (stamp <= known || stamp > file_.shared().last_stamp) return heap.top();
-      heap.set(slot, stamp);
+      if (stamp <= known || stamp > file_.shared().last_stamp) return queue.top();
+      queue.set(slot, stamp);
       if (stamp <= oldest_seen.key) oldest_seen = {stamp, slot};
       // After millions of reads, catching up would hold every writer up for seconds. A sample does meanwhile.
       if (steps % 64 == 0 && wall_ns() - now > kMaxChore) return oldest_seen;
@@ -59,7 +59,7 @@ class EvictionOrder {
   }
 
   const MemoryFile& file_;
-  SlotHeap unleased_, leased_;  // by the last stamp seen; a lease is noticed when its slot is about to go
+  SlotQueue unleased_, leased_;  // by the last stamp seen; a lease is noticed when its slot is about to go
   SlotHeap by_lease_end_;
 };
 

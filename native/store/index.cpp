@@ -78,7 +78,9 @@ void look_ahead(const MemoryFile& file, std::span<const Item> items, u64 number)
   for (const Item& item : items) __builtin_prefetch(&file.bucket(home_bucket(file.shape, item.hash)));
   u32 slots[kGroup], count = 0;
   for (const Item& item : items) {
-    for (const auto& place : file.bucket(home_bucket(file.shape, item.hash)).words) {
+    const Bucket& home = file.bucket(home_bucket(file.shape, item.hash));
+    if (home.passed.load(kRelaxed)) __builtin_prefetch(&home + 1);
+    for (const auto& place : home.words) {
       u64 word = place.load(kRelaxed);
       if (word >> 32 != item.hash || slot_of(word) >= file.shape.slots()) continue;
       slots[count++] = slot_of(word);

@@ -15,6 +15,7 @@
 
 #include "base.h"
 #include "copy/crc32c.h"
+#include "store/pulse.h"
 
 namespace tensorway {
 
@@ -75,6 +76,7 @@ struct Control {
   alignas(kLineBytes) std::atomic<u64> served_revision;  // zero outside a cluster, and between two revisions
   Membership membership;
   u64 disk_id;  // of the disk file that the stubs point into
+  alignas(kLineBytes) Pulse pulse;
   alignas(4096) Reservation writers[kMaxWriters];
 };
 

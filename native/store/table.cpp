@@ -131,6 +131,11 @@ void Table::remove_slot(u32 slot, u64 now) {
 }
 
 bool Table::evict_spare(u64 now, u64 own_keys) {
+  if (auto slot = order_.soon()) {
+    __builtin_prefetch(&file_.bucket(records_[*slot].bucket), 1);
+    __builtin_prefetch(&file_.entry(*slot), 1);
+    __builtin_prefetch(&file_.hint(*slot), 1);
+  }
   return drop_expired(now) || evict(order_.oldest_unleased(now, own_keys), now);
 }
 

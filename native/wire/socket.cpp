@@ -9,6 +9,7 @@
 #include <climits>
 
 #include "copy/crc32c.h"
+#include "wire/interleave.h"
 
 namespace tensorway {
 namespace {
@@ -93,11 +94,8 @@ void Socket::wait(short event) {
   for (int unsent = 0, before = 0;; before = unsent) {
     u64 now = steady_ns();
     u64 slice = std::min({deadline - std::min(deadline, now), timeout_ns_ / 4, 100 * kMillisecond});
-    timespec limit{0, long(slice)};
-    pollfd watched{fd_, event};
-    if (ppoll(&watched, 1, &limit, nullptr) > 0) return;
+    if (await_socket(fd_, event, slice, interrupt_)) return;
     if (now >= deadline) fail(ETIMEDOUT, "the other end made no progress");
-    if (interrupt_) interrupt_();
     // On a slow link the kernel may be sending for longer than the timeout, and that is progress.
     if (ioctl(fd_, SIOCOUTQ, &unsent) == 0 && unsent < before) deadline = steady_ns() + timeout_ns_;
   }

@@ -1,6 +1,7 @@
 """The C++ core. Calls that move bytes or wait release the GIL; a failed system call raises OSError."""
 
 import builtins
+import enum
 from collections.abc import Callable, Iterable, Sequence
 
 DISK_HEADER_BYTES: int
@@ -37,6 +38,7 @@ class Keys:
 
     def __len__(self) -> int: ...
     def is_damaged(self) -> bool: ...
+    def total_bytes(self) -> int: ...
 
 class Part(Keys):
     """One member's share of a batch, which must outlive it."""
@@ -62,6 +64,8 @@ class Batch(Keys):
     ) -> list[Part]:
         """The keys of this range that have no answer yet, by owner."""
 
+    @property
+    def allocates(self) -> bool: ...
     def expect_bytes(self) -> None:
         """Makes a get allocate its own buffers, which values() returns."""
 
@@ -81,6 +85,8 @@ class Reader:
 
 class LocalReader(Reader):
     def __init__(self, memory_fd: int, socket_fd: int, timeout: float) -> None: ...
+    def try_get(self, batch: Keys, /) -> bool:
+        """A whole get, if nothing is in its way. If it returns False, get() goes on from where it stopped."""
 
 class Connection(Reader):
     def __init__(self, fd: int, local: LocalReader | None, max_value_bytes: int, timeout: float) -> None: ...
@@ -89,6 +95,19 @@ class Connection(Reader):
     def delete(self, batch: Keys) -> None: ...
     def report_damage(self, batch: Keys) -> None: ...
     def control(self, message: bytes) -> bytes: ...
+
+class Call(enum.Enum):
+    GET = 0
+    PUT = 1
+    EXISTS = 2
+    MATCH = 3
+    DELETE = 4
+
+def call_together(call: Call, readers: Sequence[Reader], parts: Sequence[Part], seconds: float) -> list[int]:
+    """Makes the call for each part, all on this thread. Not for UCX, nor for a get that allocates.
+
+    For each part: 0 if it is done, an errno, or -1 if it has keys left that the usual path must see to.
+    """
 
 class Store:
     membership: tuple[int, int]
@@ -126,6 +145,10 @@ class Store:
     def latency(self, transport: int, of_puts: bool) -> tuple[builtins.list[int], float]:
         """Counts, of which number n is for under 2**n * 1,024 ns and the last for the rest; and the total seconds."""
 
+    def start_pulse(self) -> None:
+        """Until this thread ends or calls stop_pulse(), local readers take the node for alive."""
+
+    def stop_pulse(self) -> None: ...
     def serve_revision(self, revision: int) -> None: ...
     def keep_owned(self, placement: Placement | None) -> int:
         """Drops the keys that the first member does not own, or all. Returns how many."""

@@ -60,12 +60,8 @@ def test_every_call_means_what_it_does_on_one_node(nodes, connect):
 def test_a_key_that_repeats_across_staged_ranges_keeps_its_last_value(nodes):
     with tensorway.connect(listed(nodes)) as cache:
         batch = _native.Batch(b"", ["k", "other", "k"], [b"first", b"x", b"last"])
-
-        def put(link, part, *_):
-            link.request(lambda node: node.put(part, 0))
-
         for begin, end in ((2, 3), (0, 2)):
-            cache._nodes.run(put, batch, begin, end, is_put=True)
+            cache._nodes.run(_native.Call.PUT, batch, 0, begin, end)
         assert (batch.statuses(), cache.get(["k"])) == (bytes(3), [b"last"])
 
 
@@ -86,11 +82,12 @@ def test_a_node_that_is_down_costs_only_its_own_keys(nodes, fault):
             assert eventually(lambda: latecomer.get(keys)) == [value(key, 10) for key in keys]
 
 
-def test_the_other_owners_are_served_while_one_hangs(nodes):
+@pytest.mark.parametrize("repeats", [1, 5000], ids=["on one thread", "on several"])
+def test_the_other_owners_are_served_while_one_hangs(nodes, repeats):
     with tensorway.connect(listed(nodes), transport="tcp", timeout=60) as cache:
         keys = fill(cache, "k", 90, 10)
         for hung in nodes:
-            theirs, new = held_by(hung, keys), hung.address.encode()
+            theirs, new = held_by(hung, keys), hung.address.encode() * repeats
             others = [key for key in keys if key not in theirs]
             hung.pause()
             put = threading.Thread(target=cache.put, args=(keys, [new] * 90))
@@ -100,12 +97,13 @@ def test_the_other_owners_are_served_while_one_hangs(nodes):
             put.join()
 
 
-def test_after_ctrl_c_nothing_touches_the_buffers(nodes):
+@pytest.mark.parametrize("size", [5, 100_000], ids=["on one thread", "on several"])
+def test_after_ctrl_c_nothing_touches_the_buffers(nodes, size):
     source = """
         cache = tensorway.connect(sys.argv[1], transport="tcp", timeout=3)
         keys = [str(number) for number in range(60)]
-        cache.put(keys, [b"value"] * 60)
-        buffers = [bytearray(5) for _ in keys]
+        cache.put(keys, [b"v" * int(sys.argv[2])] * 60)
+        buffers = [bytearray(int(sys.argv[2])) for _ in keys]
         print(flush=True), input()
         try:
             cache.get_into(keys, buffers)
@@ -114,7 +112,7 @@ def test_after_ctrl_c_nothing_touches_the_buffers(nodes):
             print("interrupted"), input()
             print(b"".join(buffers) == before)
     """
-    with Program(source, listed(nodes)) as client:
+    with Program(source, listed(nodes), size) as client:
         client.read()
         for node in nodes[1:]:
             node.pause()

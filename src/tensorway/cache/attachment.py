@@ -90,11 +90,16 @@ class Attachment:
         self._idle.append(self._first_ucx_channel(dialed) if wants_ucx else self._new_channel(dialed, self.mapping))
         self.broken = False
 
-    def take(self) -> Channel:
+    def take_idle(self) -> Channel | None:
         try:
             return self._idle.pop()
         except IndexError:
-            mapping = self.mapping
+            return None
+
+    def take(self) -> Channel:
+        if channel := self.take_idle():
+            return channel
+        mapping = self.mapping
         if not self.broken:
             dialed = self._redial(self._endpoint, time.monotonic() + self._route.timeout)
             # If a newer epoch began during the dial, its fence has missed this connection.
@@ -118,11 +123,8 @@ class Attachment:
     def abandon(self) -> None:
         """Closes the idle connections. Those in use are closed by their threads, which may be copying."""
         self.broken = True
-        while True:
-            try:
-                self._idle.pop().close()
-            except IndexError:
-                return
+        while channel := self.take_idle():
+            channel.close()
 
     def _dial(self, endpoint: Endpoint, deadline: float) -> Dialed:
         peer, token = str(self._address), self._route.token

@@ -1,12 +1,12 @@
 """The cache as programs use it."""
 
-import contextlib
+import functools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Self
 
 from tensorway import _native
+from tensorway._native import Call
 from tensorway.buffers import NeedsStaging, Value, adapt
-from tensorway.cache.link import Link
 from tensorway.cache.messages import Stats
 from tensorway.cache.nodes import Nodes, clear_namespace, gather_stats, reach
 from tensorway.cache.results import Results, Status
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from tensorway.cache.staging import Staging
 
 Keys = Sequence[str | bytes]
-
-_unless_unavailable = contextlib.suppress(UnavailableError)
 
 
 def connect(
@@ -63,33 +61,26 @@ class Cache:
         """Stores each value under its key, for `ttl` seconds if given. A full cache evicts to make room."""
         seconds = 0.0 if ttl is None else check_seconds(ttl, name="ttl")
         batch, staging = self._batch(keys, values, writable=False)
-
-        def put(link: Link, part: _native.Keys, begin: int, end: int | None) -> None:
-            link.request(lambda node: node.put(part, seconds, begin, end))
-
-        def put_range(begin: int = 0, end: int | None = None) -> None:
-            with _unless_unavailable:
-                self._nodes.run(put, batch, begin, end, is_put=True)
-
-        staging.put(put_range) if staging else put_range()
+        if staging:
+            staging.put(functools.partial(self._run, Call.PUT, batch, seconds))
+        else:
+            self._run(Call.PUT, batch, seconds)
         return Results(batch.statuses(), batch.sizes())
 
     def get_into(self, keys: Keys, buffers: Sequence[Value]) -> Results:
         """Fills each buffer, which must be of its value's size. Unless the status is OK, its content is unspecified."""
         batch, staging = self._batch(keys, buffers, writable=True)
-
-        def get_range(begin: int = 0, end: int | None = None) -> None:
-            with _unless_unavailable:
-                self._nodes.run(_get, batch, begin, end)
-
-        staging.get(get_range) if staging else get_range()
+        if staging:
+            staging.get(functools.partial(self._run, Call.GET, batch, 0.0))
+        elif not self._nodes.try_get(batch):
+            self._run(Call.GET, batch)
         return Results(batch.statuses(), batch.sizes())
 
     def get(self, keys: Keys) -> list[bytes | None]:
         """Returns each value, or None for a miss. Raises UnavailableError if a key's node is."""
         batch = _native.Batch(self._namespace, _listed(keys, "keys"))
         batch.expect_bytes()
-        self._nodes.run(_get, batch)
+        self._nodes.run(Call.GET, batch)
         if Status.UNAVAILABLE.value in batch.statuses():
             raise UnavailableError(f"A value from {self.address} did not arrive whole. Try again.")
         return batch.values()
@@ -97,23 +88,20 @@ class Cache:
     def exists(self, keys: Keys) -> Results:
         """OK or MISS for each key, with the values' sizes. It does not count as a use."""
         batch = _native.Batch(self._namespace, _listed(keys, "keys"))
-        with _unless_unavailable:
-            self._nodes.run(lambda link, part, *_: link.read(lambda reader: reader.exists(part)), batch)
+        self._run(Call.EXISTS, batch)
         return Results(batch.statuses(), batch.sizes())
 
     def delete(self, keys: Keys) -> Results:
         """OK for each key that was removed, and MISS for each that was not there."""
         batch = _native.Batch(self._namespace, _listed(keys, "keys"))
-        with _unless_unavailable:
-            self._nodes.run(lambda link, part, *_: link.request(lambda node: node.delete(part)), batch)
+        self._run(Call.DELETE, batch)
         return Results(batch.statuses(), batch.sizes())
 
     def match_prefix(self, keys: Keys, *, lease: float | None = None) -> int:
         """How many leading keys are present. They count as used, and are the last to be evicted for `lease` seconds."""
         seconds = 0.0 if lease is None or lease == 0 else check_seconds(lease, name="lease")
         batch = _native.Batch(self._namespace, _listed(keys, "keys"))
-        with _unless_unavailable:
-            self._nodes.run(lambda link, part, *_: link.read(lambda reader: reader.match_prefix(part, seconds)), batch)
+        self._run(Call.MATCH, batch, seconds)
         codes = batch.statuses()
         return len(codes) - len(codes.lstrip(b"\0"))
 
@@ -140,6 +128,14 @@ class Cache:
     def __reduce__(self) -> str:
         raise TypeError("A client cannot be pickled. Send its address, and connect in the other process.")
 
+    def _run(
+        self, call: Call, batch: _native.Batch, seconds: float = 0.0, begin: int = 0, end: int | None = None
+    ) -> None:
+        try:  # noqa: SIM105, since suppress() costs a microsecond
+            self._nodes.run(call, batch, seconds, begin, end)
+        except UnavailableError:
+            pass  # The keys that it touched keep the status UNAVAILABLE.
+
     def _batch(self, keys: Keys, values: Sequence[Value], *, writable: bool) -> "tuple[_native.Batch, Staging | None]":
         if type(keys) is not list or type(values) is not list:
             if isinstance(keys, set | frozenset) or isinstance(values, dict | set | frozenset):
@@ -152,13 +148,6 @@ class Cache:
 
         staged = staging.Staging(self._namespace, keys, values, writable, staging.Gpu())
         return staged.batch, staged
-
-
-def _get(link: Link, keys: _native.Keys, begin: int, end: int | None) -> None:
-    if link.read(lambda reader: reader.get(keys, begin, end)):
-        link.request(lambda node: node.get(keys, begin, end))
-    if keys.is_damaged():
-        link.request(lambda node: node.report_damage(keys))
 
 
 def encode_namespace(namespace: str) -> bytes:

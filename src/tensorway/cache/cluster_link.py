@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from tensorway import _native, forks
+from tensorway._native import Call
 from tensorway.cache.attachment import Route
 from tensorway.cache.fan_out import fan_out
-from tensorway.cache.link import Link, Work
+from tensorway.cache.interleave import interleave
+from tensorway.cache.link import Link
 from tensorway.cache.messages import RosterRequest, WeightsRequest
 from tensorway.cluster.address import EtcdAddress
 from tensorway.cluster.roster import Member, Roster
@@ -45,6 +47,7 @@ class ClusterLink:
         self._links: dict[str, Link] = {}
         # For each member, the revision that it has failed to reach in time. It is not waited for again.
         self._lagging: dict[int, int] = {}
+        self._sizes_seen_at = 0
         self._closed = False
         self.forget_parent()
         try:
@@ -68,21 +71,28 @@ class ClusterLink:
         return self._map.roster
 
     def run(
-        self, work: Work, batch: _native.Batch, begin: int = 0, end: int | None = None, *, is_put: bool = False
+        self, call: Call, keys: _native.Batch, seconds: float = 0.0, begin: int = 0, end: int | None = None
     ) -> None:
         """Has each owner work on its keys. If some fail, the others' answers are in the batch before it raises."""
 
         def attempt(known: _Map) -> list[Exception | None]:
             if known.placement is None:
-                return [self._empty()] if batch else []
-            parts = batch.split(known.placement, known.roster.revision, is_put, begin, end)
+                return [self._empty()] if keys else []
+            parts = keys.split(known.placement, known.roster.revision, call is Call.PUT, begin, end)
             try:
-                return fan_out(lambda part: self._on(known, part.owner, lambda link: work(link, part, 0, None)), parts)
+                left, errors = interleave(call, keys, parts, known.links, seconds)
+                return [*errors, *fan_out(lambda part: work_on(known, part), left)] if left else errors
             finally:
                 for part in parts:
                     part.merge()
 
+        def work_on(known: _Map, part: _native.Part) -> None:
+            self._on(known, part.owner, lambda link: link.run(call, part, seconds))
+
         raise_first(self._until_placed(attempt))
+
+    def try_get(self, batch: _native.Batch) -> bool:
+        return False
 
     def on_each(self, work: Callable[[Link, int], Result]) -> list[tuple[Member, Result | Exception]]:
         """Calls `work` with each member's link and the revision, and again for all if that moves."""
@@ -115,6 +125,9 @@ class ClusterLink:
         while True:
             known = self._map
             results = attempt(known)
+            if not self._etcd and self._sizes_seen_at != (dials := Link.dials):
+                self._sizes_seen_at = dials
+                self._notice_sizes(known)
             errors = [result for result in results if isinstance(result, Exception)]
             if not errors:
                 return results
@@ -135,8 +148,6 @@ class ClusterLink:
             if self._closed or self._links.get(member.address) is link:
                 raise
             raise UnavailableError(f"The node at {member.address} has left the cluster.") from None
-        if not self._etcd and link.offer and link.offer.capacity_bytes != member.weight:
-            self._reweigh(member.address, link.offer.capacity_bytes)
         return result
 
     def _compare_rosters(self, mine: Roster, member: Member, link: Link) -> UnavailableError:
@@ -199,6 +210,11 @@ class ClusterLink:
                 raise UnavailableError(f"{error} Its share of the keys is not known until some client has reached it.")
             link.note_down(error)
         self._adopt(Roster.of_list({address: weights[address] for address in addresses}))
+
+    def _notice_sizes(self, known: _Map) -> None:
+        for member, link in zip(known.roster.members, known.links, strict=True):
+            if link and link.offer and link.offer.capacity_bytes != member.weight:
+                self._reweigh(member.address, link.offer.capacity_bytes)
 
     def _reweigh(self, address: str, weight: int) -> None:
         with self._changing:

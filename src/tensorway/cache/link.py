@@ -9,12 +9,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
 
 from tensorway import _native, forks, host
-from tensorway.cache.attachment import Attachment, Route, describe
+from tensorway._native import Call
+from tensorway.cache.attachment import Attachment, Channel, Mapping, Route, describe
 from tensorway.cache.messages import Greeting, Offer
 from tensorway.errors import TensorwayError, UnavailableError, UsageError
 from tensorway.net import handshake
@@ -30,13 +31,20 @@ _FIRST_PROBE_SECONDS = 0.05
 _LAST_PROBE_SECONDS = 1.0
 
 Result = TypeVar("Result")
-# What a call does with one node, for a range of the keys.
-Work = Callable[["Link", _native.Keys, int, int | None], None]
 log = logging.getLogger(__name__)
+
+
+class Loan(NamedTuple):
+    reader: _native.Reader
+    attachment: Attachment
+    source: Mapping | Channel  # which keeps the reader's descriptors open
 
 
 class Link:
     """Safe across threads and fork. It dials on first use. After connect(), every fault is an UnavailableError."""
+
+    # Moves whenever any link has a new offer, so that a cluster need not look at each on every call.
+    dials = 0
 
     def __init__(self, address: Address, route: Route) -> None:
         self.address = address
@@ -76,10 +84,51 @@ class Link:
     def lanes(self) -> list[str]:
         return self._attachment.lanes()
 
-    def run(
-        self, work: Work, batch: _native.Batch, begin: int = 0, end: int | None = None, *, is_put: bool = False
-    ) -> None:
-        work(self, batch, begin, end)
+    def run(self, call: Call, keys: _native.Keys, seconds: float = 0.0, begin: int = 0, end: int | None = None) -> None:
+        """`seconds` is a put's TTL or a match's lease. Only gets and puts take a range."""
+        if call is Call.PUT:
+            self.request(lambda node: node.put(keys, seconds, begin, end))
+        elif call is Call.GET:
+            if self.read(lambda reader: reader.get(keys, begin, end)):
+                self.request(lambda node: node.get(keys, begin, end))
+            if keys.is_damaged():
+                self.request(lambda node: node.report_damage(keys))
+        elif call is Call.MATCH:
+            self.read(lambda reader: reader.match_prefix(keys, seconds))
+        elif call is Call.EXISTS:
+            self.read(lambda reader: reader.exists(keys))
+        else:
+            self.request(lambda node: node.delete(keys))
+
+    def lend(self, call: Call) -> Loan | None:
+        """A reader for _native.call_together, if one is at hand."""
+        attachment = self._attachment
+        if (mapping := attachment.mapping) and call is not Call.PUT and call is not Call.DELETE:
+            return Loan(mapping.reader, attachment, mapping)
+        channel = None if attachment.transport == "ucx" else attachment.take_idle()
+        return channel and Loan(channel.connection, attachment, channel)
+
+    def take_back(self, loan: Loan, call: Call, code: int) -> UnavailableError | None:
+        """A `code` above zero is the errno of its failure. Returns an error if the call must not be repeated."""
+        _, attachment, source = loan
+        if not isinstance(source, Channel):
+            return None
+        if code <= 0:
+            attachment.give_back(source)
+            return None
+        attachment.abandon()
+        source.close()
+        is_write = call is Call.PUT or call is Call.DELETE
+        try:
+            self._fail(attachment, OSError(code, os.strerror(code)), retry=code == errno.ESTALE or not is_write)
+        except UnavailableError as error:
+            return error
+        return None
+
+    def try_get(self, batch: _native.Batch) -> bool:
+        """The short path of the commonest call. If it returns False, run() does what is left."""
+        mapping = self._attachment.mapping
+        return mapping is not None and mapping.reader.try_get(batch)
 
     def ask(self, request: msgspec.Struct, reply: Any) -> Any:
         message = msgspec.msgpack.encode(request)
@@ -142,6 +191,7 @@ class Link:
             attachment.open(self._endpoints, deadline)
         finally:
             self.offer = attachment.offer or self.offer
+            Link.dials += 1
         self._ucx = attachment.ucx
         _native.set_copy_threads(min(host.cpu_allowance(), MAX_COPY_THREADS))
         return attachment

@@ -68,6 +68,7 @@ class CacheService:
         self._started = time.monotonic()
         self._changed = threading.Condition()
         self._visits: dict[bytes, set[_Visit]] = {}  # by client
+        self._store.start_pulse()
 
     def admit(self, guest: Guest) -> None:
         with contextlib.ExitStack() as opened:
@@ -90,7 +91,8 @@ class CacheService:
                 self._leave(visit)
 
     def stop(self) -> None:
-        """Hangs up on every client, and waits until no thread touches the memory."""
+        """Hangs up on every client, and waits until no thread touches the memory. For the thread that made this."""
+        self._store.stop_pulse()
         with self._changed:
             for visits in self._visits.values():
                 for visit in visits:
