@@ -7,6 +7,7 @@ import xxhash
 
 from tensorway.sync import folders
 from tensorway.sync.messages import PIECE_BYTES, SMALL_BYTES
+from tensorway.sync.pieces import new_buffer
 
 _SAMPLE_BYTES = 4096
 
@@ -30,7 +31,7 @@ def samples(fd: int, size: int) -> Iterator[bytes]:
 
 
 def file_digest(fd: int, size: int, on_piece: Callable[[], None] = lambda: None) -> bytes:
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(min(size, PIECE_BYTES)))
+    digest, buffer = xxhash.xxh3_128(), new_buffer(min(size, PIECE_BYTES))
     for offset in range(0, size, PIECE_BYTES):
         if offset:
             on_piece()

@@ -15,6 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 from tensorway.sync.errors import LostError, SyncError, printable
 from tensorway.sync.messages import PIECE_BYTES, VERSION, AnyMessage, Beat, Failed, Message
+from tensorway.sync.pieces import new_buffer
 
 MAGIC = b"\0TWSYNC\0"
 PREAMBLE = MAGIC + struct.pack("<I", VERSION)
@@ -265,7 +266,7 @@ class Channel:
 
     def _read_payload(self, size: int) -> None:
         if size > len(self._buffer):
-            self._buffer = memoryview(bytearray(PIECE_BYTES))
+            self._buffer = new_buffer()
         self.payload = self._buffer[:size]
         if not size:
             return

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tensorway.sync import mounts
 from tensorway.sync.messages import PIECE_BYTES, WORK_NAME
+from tensorway.sync.pieces import new_buffer
 
 STEP = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 LIST = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -155,7 +156,8 @@ def copy_file(from_folder: int, name: bytes, to_folder: int, to_name: bytes) -> 
         closing(os.open(name, READ, dir_fd=from_folder)) as source,
         closing(os.open(to_name, CREATE, 0o600, dir_fd=to_folder)) as copy,
     ):
-        status, buffer = os.fstat(source), memoryview(bytearray(PIECE_BYTES))
+        status = os.fstat(source)
+        buffer = new_buffer(min(status.st_size, PIECE_BYTES))
         for start, end in extents(source, 0, status.st_size):
             for offset in range(start, end, PIECE_BYTES):
                 write_all(copy, read_into(source, buffer[: end - offset], offset), offset)

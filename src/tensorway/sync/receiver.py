@@ -1,7 +1,6 @@
 """The receiving end: decides what it wants of each listing, and trusts no name or size that comes."""
 
 import contextlib
-import functools
 import itertools
 import os
 import stat
@@ -15,6 +14,7 @@ from tensorway.sync.errors import LostError, SyncError, explain, printable
 from tensorway.sync.folders import closing, join
 from tensorway.sync.messages import SMALL_BYTES, WORK_NAME, Begin, Done, Entry, Listing, Options, Outcome, Wants
 from tensorway.sync.partial import Partial, open_partial, partial_name
+from tensorway.sync.pieces import new_buffer
 from tensorway.sync.relay import Arrival, Connect, Delivery, Relay
 from tensorway.sync.reuse import Holdings
 from tensorway.sync.source import stays_within
@@ -89,6 +89,7 @@ class _Receiver:
         self._awaited: dict[int, Delivery] = {}
         self._awaited_weight = 0
         self._open: dict[int, _OpenFile] = {}
+        self._scratch = new_buffer()
         self._queued = False
         self._accepted_bytes = 0
 
@@ -98,10 +99,6 @@ class _Receiver:
         finally:
             for file in self._open.values():
                 file.held.close()
-
-    @functools.cached_property
-    def _scratch(self) -> memoryview:
-        return memoryview(bytearray(messages.PIECE_BYTES))
 
     def _run(self) -> messages.Notes:
         message: messages.Message = self._channel.expect(Listing)

@@ -12,6 +12,7 @@ from tensorway.sync import blocks, folders, messages
 from tensorway.sync.channel import Channel, Kind
 from tensorway.sync.errors import LostError, SyncError, printable
 from tensorway.sync.messages import PIECE_BYTES, WINDOW, Begin, Done, Listing, Message, Missing, Notes, SmallFile, Wants
+from tensorway.sync.pieces import new_buffer
 
 _SMALL_FILES_BYTES = 256 << 10
 _COMPARES_AHEAD = 32
@@ -95,7 +96,7 @@ class _Sender(Generic[Batch]):
         self._dry_run = dry_run
         self._channel = channel
         self._meter = channel.meter
-        self._buffer = memoryview(bytearray(PIECE_BYTES))
+        self._buffer = new_buffer()
         self._small: list[SmallFile] = []
         self._begun = itertools.count()
         self._asked: collections.deque[_Answer[Any]] = collections.deque()
