@@ -1,6 +1,6 @@
 """write_many of 16 x 72 KiB beside ucx_perftest's put bandwidth, in turns; then an idle pool's CPU time.
 
-Both run on the same UCX, with the same lane and settings, and write one buffer again and again. Set UCX_TLS and
+Both run on the same UCX, with the same lane and settings, and write the same memory again and again. Set UCX_TLS and
 UCX_NET_DEVICES to choose the lane, and TENSORWAY_UCX_DIR to choose the UCX.
 """
 
@@ -17,13 +17,13 @@ from tensorway.ucx import lanes, library
 from tensorway.units import KIB
 
 SHAPE = Shape(16, 72 * KIB)
-ROUNDS = 9
+ROUNDS = 15
 DEPTH = 8
 IDLE_SECONDS = 25.0  # longer than UCX's keep-alive interval
 PERFTEST_BYTES = 1 << 30
 
 
-def perftest(message_bytes: int) -> float:
+def perftest(message_bytes: int, *, own_memory: bool = False) -> float:
     """GB/s, with as many bytes in flight as the pool has."""
     from tensorway import _ucx
 
@@ -31,7 +31,8 @@ def perftest(message_bytes: int) -> float:
     settings = {f"UCX_{name}": value for name, value in lanes.settings_for(_ucx.configuration()).items()}
     environment = {**os.environ, **settings, "LD_LIBRARY_PATH": str(folder), "UCX_WARN_UNUSED_ENV_VARS": "n"}
     # Ordinary memory, as the pool is given. In a segment that UCX shares, a put on one host is a plain memcpy.
-    environment.setdefault("UCX_ALLOC_PRIO", "mmap")
+    if not own_memory:
+        environment["UCX_ALLOC_PRIO"] = "mmap"
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     command = [str(folder.parent / "bin" / "ucx_perftest"), "-p", port]
@@ -54,14 +55,18 @@ def main() -> None:
     with bench.local_target() as target:
         writer = bench.Writer(target, SHAPE.size, workers=1)
         writer.prepare(SHAPE)
-        rounds = [
-            (writer.gb_per_second(0.5, DEPTH), perftest(SHAPE.value_bytes), perftest(SHAPE.size)) for _ in range(ROUNDS)
-        ]
+        subjects = {
+            f"write_many, {SHAPE}": lambda: writer.gb_per_second(0.3, DEPTH),
+            "ucx_perftest, the batch in one put": lambda: perftest(SHAPE.size),
+            "ucx_perftest, one piece again and again": lambda: perftest(SHAPE.value_bytes),
+        }
+        if "sysv/memory" in writer.pool.lanes("target"):
+            subjects["ucx_perftest, the batch into UCX's own memory"] = lambda: perftest(SHAPE.size, own_memory=True)
+        rounds = [[measure() for measure in subjects.values()] for _ in range(ROUNDS)]
         writer.check()
         print(f"{library.load()}, over {', '.join(writer.pool.lanes('target'))}")
-        names = (f"write_many, {SHAPE}", "ucx_perftest, one piece a put", "ucx_perftest, the batch in one put")
         rows = [("", "GB/s", "range", "write_many over it")]
-        for name, speeds in zip(names, zip(*rounds, strict=True), strict=True):
+        for name, speeds in zip(subjects, zip(*rounds, strict=True), strict=True):
             ratio = statistics.median(ours / speed for (ours, *_), speed in zip(rounds, speeds, strict=True))
             rows.append(
                 (name, f"{statistics.median(speeds):.2f}", f"{min(speeds):.2f}-{max(speeds):.2f}", f"{ratio:.2f}")

@@ -12,8 +12,10 @@ namespace tensorway::ucx {
 
 enum Message : unsigned { kWrite = 1, kRead, kAnswer };
 
-// With UCX's headers it fits one segment of the TCP lane, as src/tensorway/ucx/lanes.py sets it.
-constexpr u64 kMaxMessageBytes = 255 * kKiB;
+// With UCX's headers each fits one segment of its lane, as src/tensorway/ucx/lanes.py sets them. UCX would copy a
+// longer message once more, to join its segments.
+constexpr u64 kMaxTcpMessageBytes = 255 * kKiB;
+constexpr u64 kMaxShmMessageBytes = 62 * kKiB;
 
 struct MessageHeader {
   u64 ticket, part;  // for the sender to recognise the answer

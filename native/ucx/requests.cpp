@@ -29,14 +29,14 @@ void Endpoints::issue_one_sided(Flight& flight) {
 }
 
 void Endpoints::issue_messages(Flight& flight, u64 region) {
+  const u64 limit = flight.endpoint->on_shm ? kMaxShmMessageBytes : kMaxTcpMessageBytes;
   for (const Piece& piece : flight.transfer.pieces) {
     for (u64 at = 0, size; at < piece.size; at += size) {
       Part* part = flight.parts.empty() ? nullptr : &flight.parts.back();
-      if (!part || part->cuda || piece.cuda || part->size == kMaxMessageBytes ||
-          part->remote + part->size != piece.remote + at) {
+      if (!part || part->cuda || piece.cuda || part->size == limit || part->remote + part->size != piece.remote + at) {
         part = &flight.parts.emplace_back(piece.remote + at, 0, piece.cuda);
       }
-      size = std::min(piece.size - at, kMaxMessageBytes - part->size);
+      size = std::min(piece.size - at, limit - part->size);
       part->local.push_back({piece.local + at, size});
       part->size += size;
     }

@@ -83,8 +83,8 @@ void Worker::run() {
       active_at = now;
     } else if (now - active_at < kSpinNs) {
       spin_pause();  // A yield would cost a whole time slice on a busy host.
-    } else if (!sleep() && now - active_at > kMillisecond) {
-      // A stopped peer's queue stays full for as long as it likes.
+    } else if (!sleep() && now - active_at > 2 * kSpinNs) {
+      // The peer's queue is full. It may need this core to empty it, or be stopped for as long as it likes.
       std::this_thread::sleep_for(std::chrono::nanoseconds(std::min((now - active_at) / 8, 2 * kMillisecond)));
     }
   }

@@ -90,11 +90,13 @@ def test_a_closed_pool_says_so(own):
             call()
 
 
-def test_a_peer_with_no_lane_in_common_fails_the_future(own, make_pool, monkeypatch):
-    monkeypatch.setenv("UCX_TLS", "shm")
-    monkeypatch.delenv("UCX_NET_DEVICES")
-    with pytest.raises(tensorway.UnavailableError, match=r"unreachable.*sysv/memory"):
-        make_pool().write(*own[2], b"x").result()
+@pytest.mark.parametrize(("ours", "theirs"), [("sysv", "tcp"), ("tcp", "sysv")])
+def test_a_peer_with_no_lane_in_common_fails_the_future(make_pool, start_target, monkeypatch, ours, theirs):
+    monkeypatch.setenv("UCX_TLS", theirs)
+    target = start_target()
+    monkeypatch.setenv("UCX_TLS", ours)
+    with pytest.raises(tensorway.UnavailableError, match=f"unreachable.* {ours}/"):
+        target.write(make_pool(), b"x").result()
 
 
 @pytest.mark.parametrize(("name", "setting"), [("UCX_TLS", "nonsense"), ("UCX_NET_DEVICES", "none0")])

@@ -253,15 +253,6 @@ def test_a_killed_peer_on_this_host_is_seen_without_a_deadline(make_pool, target
     assert errors([future]) == {"Connection reset by remote peer"}
 
 
-@pytest.mark.parametrize(("ours", "theirs"), [("tcp", "shm"), ("shm", "tcp")])
-def test_a_peer_with_no_lane_in_common_fails_its_writes(make_pool, start_target, monkeypatch, ours, theirs):
-    monkeypatch.setenv("UCX_TLS", theirs)
-    target = start_target()
-    monkeypatch.setenv("UCX_TLS", ours)
-    with pytest.raises(tensorway.UnavailableError, match=r"unreachable; see whether .* on one of the lanes"):
-        target.write(make_pool(), b"x").result()
-
-
 @pytest.mark.parametrize("lane", ["tcp", "shm"], indirect=True)
 def test_a_write_to_a_closed_region_is_refused_and_others_go_on(make_pool, target):
     pool = make_pool(1)

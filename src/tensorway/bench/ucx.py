@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import mmap
 import multiprocessing
 import os
@@ -60,7 +61,7 @@ class Figure:
 
 
 class Writer:
-    """Writes a working set of `size` bytes, batch after batch, to the same places in the target's."""
+    """Writes a working set of `size` bytes, batch after batch, into one of that size at the target."""
 
     def __init__(self, target: Connection, size: int, workers: int) -> None:
         self._target = target
@@ -80,8 +81,10 @@ class Writer:
             self._source.write(pattern[:left])
         view, self._shape = memoryview(self._source), shape
         self._used = len(view) // shape.size * shape.size
+        # Last to first, since pieces that follow each other in memory would be sent as one.
+        offsets = range(0, shape.size, shape.value_bytes)[::-1]
         self._batches = [
-            (start, [view[at : at + shape.value_bytes] for at in range(start, start + shape.size, shape.value_bytes)])
+            (start, [view[start + at : start + at + shape.value_bytes] for at in offsets])
             for start in range(0, self._used, shape.size)
         ]
         for number in range(max(len(self._batches), 64)):
@@ -109,7 +112,8 @@ class Writer:
 
     def check(self) -> None:
         _send(self._target, self._used)
-        if _receive(self._target, int) != zlib.crc32(memoryview(self._source)[: self._used]):
+        pieces = (piece for _, batch in self._batches for piece in batch)
+        if _receive(self._target, int) != functools.reduce(lambda crc, piece: zlib.crc32(piece, crc), pieces, 0):
             raise TensorwayError("The target holds other bytes than were written, so the figures mean nothing.")
 
     def _write(self, number: int) -> Future[None]:

@@ -9,8 +9,14 @@ _RDMA_DEVICES = Path("/sys/class/infiniband")
 _SHARED_MEMORY = ("mm", "sm", "shm")
 # By the names that select a transport, since UCX warns of settings for one that is not in use.
 _TUNING = {
-    # Or UCX drops shared memory from endpoints that report a peer's failure.
-    ("sysv", *_SHARED_MEMORY): {"SYSV_ERROR_HANDLING": "y"},
+    ("sysv", *_SHARED_MEMORY): {
+        # Or UCX drops shared memory from endpoints that report a peer's failure.
+        "SYSV_ERROR_HANDLING": "y",
+        # A segment must be under 64 KiB. Each connection has a queue at both ends, so it is a short one.
+        "SYSV_SEG_SIZE": "63K",
+        "SYSV_FIFO_SIZE": "64",
+        "SYSV_RX_BUFS_GROW": "66",
+    },
     # A blocking connect to a host that does not answer would hold up a worker, and its other peers, for minutes.
     ("tcp",): {"TCP_CONN_NB": "y", "TCP_TX_SEG_SIZE": "256K", "TCP_RX_SEG_SIZE": "256K"},
 }
