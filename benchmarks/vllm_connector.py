@@ -17,7 +17,8 @@ import tensorway
 
 PREFIX_TOKENS = 2048
 QUESTION_TOKENS = 16
-BATCH, PROMPT_TOKENS, REPLY_TOKENS = 4, 256, 16
+# Short rounds, so that the two sides of each meet the same speed of the machine.
+BATCH, PROMPT_TOKENS, REPLY_TOKENS = 2, 256, 8
 
 
 def tokens(count: int) -> list[int]:
@@ -62,6 +63,7 @@ def throughput(engine: Any, rounds: int) -> None:
             results[side], _, seconds = timed(prompts, tokens=REPLY_TOKENS)
             rates[side].append(BATCH * (PROMPT_TOKENS + REPLY_TOKENS) / seconds)
         check(results[1], results[0], 0)
+        print(f"round {number + 1}: {rates[0][-1]:.1f} tokens/s without, {rates[1][-1]:.1f} with", file=sys.stderr)
     costs = [1 - ours / base for base, ours in zip(*rates, strict=True)]
     print(f"Tokens a second with nothing to hit, median (range) of {rounds}:")
     print(f"  without the connector  {spread(rates[0], '.0f')}")
@@ -75,7 +77,7 @@ def throughput(engine: Any, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="?", choices=["first-token", "throughput"])
-    parser.add_argument("--rounds", type=int, help="default: 3 for first-token, 16 for throughput")
+    parser.add_argument("--rounds", type=int, help="default: 3 for first-token, 24 for throughput")
     parser.add_argument("--transport", default="shm", choices=["shm", "tcp"])
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
@@ -90,7 +92,7 @@ def main() -> None:
         if options.only != "throughput":
             first_token(engines[0], engines[1], engines[2], options.rounds or 3)
         if options.only != "first-token":
-            throughput(engines[-1], max(2, options.rounds or 16))
+            throughput(engines[-1], max(2, options.rounds or 24))
 
 
 if __name__ == "__main__":
