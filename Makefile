@@ -3,9 +3,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CXX_FILES := $(shell find native tests -name '*.cpp' -o -name '*.h')
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test test-services test-engines lint format bench bench-ucx test-arm clean
+.PHONY: run test test-services test-engines test-faults lint format bench bench-ucx test-arm clean
 
 run: $(VENV)/built ## Two processes share a model's KV. ARGS="--model NAME" picks another model.
 	@$(BIN)/python examples/prefix_reuse.py $(ARGS)
@@ -17,8 +18,11 @@ test-services: $(VENV)/built build/ucx ## Needs root, and the servers that .ci/r
 	tests/runs/install_emulator.sh
 	$(BIN)/python -m pytest -m services --numprocesses 2 --dist loadfile $(ARGS)
 
-test-engines: ## Real vLLM, SGLang, LMCache and AIBrix: 4 GB and a quarter of an hour. Needs iproute2.
+test-engines: ## Real vLLM, SGLang, LMCache and AIBrix: 4 GB and about half an hour. Needs iproute2.
 	PYTHON=$(PYTHON) engine_tests/run $(ARGS)
+
+test-faults: $(VENV)/built ## Kills, freezes and fuzzing. Needs etcd and PostgreSQL. Set CAMPAIGN_SEED and CAMPAIGN_SCALE.
+	$(BIN)/python -m pytest -m campaign --capture no tests/campaign $(ARGS)
 
 lint: $(VENV)/built
 	$(BIN)/ruff check .

@@ -1,9 +1,10 @@
 """Staging is tested twice: on a real GPU where there is one, and everywhere on a simulated one."""
 
+import numpy
 import pytest
 import torch
 
-from support import MIB
+from support import MIB, value
 from tensorway import Status, UsageError
 from tensorway.cache import staging
 from tensorway.cache.raw_memory import at_address, cuda_device_of
@@ -30,6 +31,14 @@ class SimulatedGpu(staging.Gpu):
         self.queued.append((to, source))
         if not self.late:
             self.mark(None)()
+
+    def queue_gather(self, to, sources):
+        for part, source in zip(to.split([source.numel() for source in sources]), sources, strict=True):
+            self.queue_copy(part, source)
+
+    def queue_scatter(self, targets, source):
+        for to, part in zip(targets, source.split([to.numel() for to in targets]), strict=True):
+            self.queue_copy(to, part)
 
     def mark(self, device):
         def wait(count=len(self.queued)):  # noqa: B008
@@ -76,6 +85,21 @@ def test_one_value_may_mix_host_and_gpu_pieces(cache, to_gpu):
     assert head.tolist() + list(tail) == [9, 9, 0, 3, 1, 4, 2, 5, 5]
     with pytest.raises(UsageError, match="not contiguous"):
         cache.get_into(["k"], [to_gpu(grid).T])
+
+
+def test_small_and_large_pieces_land_in_place_around_misses(cache, to_gpu):
+    sizes = [0, 1, 3, 4096, 7, 300_000, 5, 72 * 1024, 0, 2, 1] * 30
+    keys = [f"page{number}" for number in range(len(sizes))]
+    sources = [torch.tensor(numpy.frombuffer(data, numpy.uint8)) for data in map(value, keys, sizes)]
+    assert cache.put(keys, [to_gpu(source) for source in sources]).ok
+    assert cache.get(keys) == list(map(value, keys, sizes))
+
+    cache.delete(keys[::7])
+    whole = to_gpu(torch.zeros(sum(sizes), dtype=torch.uint8))
+    cache.get_into(keys, list(whole.split(sizes)))
+    for source in sources[::7]:
+        source.zero_()
+    assert torch.equal(whole.cpu(), torch.cat(sources))
 
 
 def test_a_miss_leaves_its_gpu_tensor_alone(node, cache, to_gpu):

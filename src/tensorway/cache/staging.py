@@ -13,12 +13,14 @@ import torch
 
 from tensorway import _native
 from tensorway.buffers import Value, adapt, is_tensor, plain_tensor
-from tensorway.units import MIB
+from tensorway.units import KIB, MIB
 
 MIN_GROUP_BYTES = 1 * MIB
 MAX_GROUP_BYTES = 16 * MIB
 # Pinned memory is never given back to the host, so a larger value goes through pageable memory.
 MAX_PINNED_BYTES = 256 * MIB
+# Starting a copy takes longer than moving this much, so smaller pieces are joined on the GPU and cross the bus as one.
+MAX_JOINED_BYTES = 256 * KIB
 
 
 class Gpu:
@@ -33,10 +35,23 @@ class Gpu:
     def queue_copy(self, to: torch.Tensor, source: torch.Tensor) -> None:
         to.copy_(source, non_blocking=True)
 
+    def queue_gather(self, to: torch.Tensor, sources: list[torch.Tensor]) -> None:
+        self.queue_copy(to, torch.cat(sources) if len(sources) > 1 else sources[0])
+
+    def queue_scatter(self, targets: list[torch.Tensor], source: torch.Tensor) -> None:
+        if len(targets) == 1:
+            self.queue_copy(targets[0], source)
+            return
+        joined = source.to(targets[0].device, non_blocking=True)
+        torch.split_with_sizes_copy(joined, [target.numel() for target in targets], out=targets)
+
     def mark(self, device: torch.device) -> Callable[[], None]:
         """Returns a function that waits for everything queued so far."""
         event = torch.cuda.current_stream(device).record_event()
         return lambda: event.synchronize()
+
+
+_Piece = tuple[int, torch.Tensor, int]  # its key, its bytes on the GPU, and their offset in the slab
 
 
 @dataclass
@@ -46,7 +61,7 @@ class _Group:
     begin: int
     end: int
     size: int = 0
-    pieces: list[tuple[int, torch.Tensor, torch.Tensor]] = field(default_factory=list)  # key, on GPU, in slab
+    pieces: list[_Piece] = field(default_factory=list)
 
 
 class Staging:
@@ -65,19 +80,19 @@ class Staging:
             for value in pieces
         ]
         self._groups = _split([sum(map(torch.numel, value.values())) for value in on_gpu])
-        slabs = [gpu.new_slab(max((group.size for group in self._groups[turn::2]), default=0)) for turn in (0, 1)]
+        self._slabs = [gpu.new_slab(max((each.size for each in self._groups[turn::2]), default=0)) for turn in (0, 1)]
         for number, group in enumerate(self._groups):
-            offset = 0
+            offset, slab = 0, self._slabs[number % 2].numpy().data
             for key in range(group.begin, group.end):
                 for place, piece in on_gpu[key].items():
-                    pieces[key][place] = staged = slabs[number % 2][offset : offset + piece.numel()]
-                    group.pieces.append((key, piece, staged))
+                    pieces[key][place] = slab[offset : offset + piece.numel()]
+                    group.pieces.append((key, piece, offset))
                     offset += piece.numel()
         self.batch = _native.Batch(namespace, keys, pieces, writable, adapt)
 
     def put(self, put_range: Callable[[int, int], None]) -> None:
         def fill(number: int) -> None:
-            self._queue(number, [(staged, piece) for _, piece, staged in self._groups[number].pieces])
+            self._queue(number, self._groups[number].pieces, to_gpu=False)
 
         with self._settled():
             fill(len(self._groups) - 1)
@@ -97,12 +112,13 @@ class Staging:
                 finally:
                     # A range that fails half-way still reports the keys before that as OK.
                     codes = self.batch.statuses()
-                    self._queue(number, [(piece, staged) for key, piece, staged in group.pieces if not codes[key]])
+                    self._queue(number, [piece for piece in group.pieces if not codes[piece[0]]], to_gpu=True)
 
-    def _queue(self, number: int, copies: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    def _queue(self, number: int, pieces: list[_Piece], *, to_gpu: bool) -> None:
         try:
-            for to, source in copies:
-                self._gpu.queue_copy(to, source)
+            for start, end, run in _runs(pieces):
+                staged = self._slabs[number % 2][start:end]
+                self._gpu.queue_scatter(run, staged) if to_gpu else self._gpu.queue_gather(staged, run)
         finally:
             devices = {piece.device for _, piece, _ in self._groups[number].pieces}
             self._waits[number % 2].extend(map(self._gpu.mark, devices))
@@ -123,6 +139,21 @@ class Staging:
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _runs(pieces: list[_Piece]) -> Iterator[tuple[int, int, list[torch.Tensor]]]:
+    """Each large piece, and each run of small ones of one device that are neighbours in the slab, with its range."""
+    run: list[torch.Tensor] = []
+    start, end, open_to = 0, 0, None
+    for _, piece, offset in pieces:
+        device = piece.get_device() if piece.numel() <= MAX_JOINED_BYTES else None
+        if run and (device is None or device != open_to or offset != end):
+            yield start, end, run
+            run = []
+        start, end, open_to = start if run else offset, offset + piece.numel(), device
+        run.append(piece)
+    if run:
+        yield start, end, run
 
 
 def _split(sizes: list[int]) -> list[_Group]:
