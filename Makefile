@@ -36,10 +36,14 @@ format: $(VENV)/installed
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-bench: $(VENV)/built ## Needs valkey-server or redis-server, rsync, and 10 GB of temporary disk.
-	$(BIN)/python benchmarks/beside_valkey.py $(ARGS)
+bench: $(VENV)/built build/litdata build/rclone ## Needs root, micromamba, iproute2, rsync, and 10 GB of temporary disk.
+	$(BIN)/python benchmarks/cache_beside_peers.py --record --chart build/speed.svg $(ARGS)
+	$(BIN)/python benchmarks/cache_under_load.py --record
+	$(BIN)/python benchmarks/fleet.py
 	$(BIN)/python benchmarks/node_at_rest.py
-	$(BIN)/python benchmarks/sync_beside_rsync.py
+	PATH=$(CURDIR)/build/rclone/bin:$$PATH $(BIN)/python benchmarks/sync_beside_rsync.py --record
+	$(BIN)/python benchmarks/sync_beside_rsync.py --traffic
+	PYTHONPATH=build/litdata $(BIN)/python benchmarks/shards_beside_peers.py --record
 	$(BIN)/tensorway bench shards
 	$(BIN)/python benchmarks/shards_at_scale.py
 	$(BIN)/python benchmarks/ledger.py
@@ -61,6 +65,12 @@ clean:
 
 build/ucx:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge ucx=1.22
+
+build/rclone:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge rclone=1.73
+
+build/litdata: benchmarks/shards_peers.txt $(VENV)/installed
+	rm -rf $@ && $(PIP) --no-deps --target $@ --requirement $<
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Tensorway needs Python 3.11 or later. Run: make PYTHON=python3.11")'

@@ -94,16 +94,20 @@ std::vector<int> DiskFile::write(std::span<const Table::Transfer> transfers) {
 }
 
 // First whatever the page cache has. The rest is asked of the device all at once, and then waited for.
-std::vector<int> DiskFile::read(std::span<const Table::Transfer> transfers) const {
+std::vector<int> DiskFile::read(std::span<const Table::Transfer> transfers, std::span<const Extent> later) const {
   auto runs = plan_runs(file_, transfers, kReadBytes);
+  auto ask_for = [&](Extent extent) {
+    posix_fadvise(fd_, kDiskHeaderBytes + extent.offset, extent.length, POSIX_FADV_WILLNEED);
+  };
   u64 bytes = 0;
   for (const Run& run : runs) bytes += run.on_disk.length;
   share_tasks(runs.size(), bytes / kReadBytes, [&](u64 number) {
     Run& run = runs[number];
     run.error = move_run(fd_, run, preadv2, RWF_NOWAIT);
-    if (run.error) posix_fadvise(fd_, kDiskHeaderBytes + run.on_disk.offset, run.on_disk.length, POSIX_FADV_WILLNEED);
+    if (run.error) ask_for(run.on_disk);
   });
   if (std::ranges::any_of(runs, &Run::error)) {
+    std::ranges::for_each(later, ask_for);
     share_tasks(runs.size(), bytes / kReadBytes,
                 [&](u64 number) { runs[number].error = move_run(fd_, runs[number], preadv2, 0); });
   }

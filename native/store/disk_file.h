@@ -14,7 +14,8 @@ class DiskFile {
 
   // Each returns an errno for each transfer, or zero. Values that lie together on disk share a system call.
   std::vector<int> write(std::span<const Table::Transfer> transfers);
-  std::vector<int> read(std::span<const Table::Transfer> transfers) const;
+  // If it has to wait for the device, it asks for `later` too, which the next reads will want.
+  std::vector<int> read(std::span<const Table::Transfer> transfers, std::span<const Extent> later) const;
   // How far the values reach that have been written, by this node or an earlier one.
   u64 used_bytes() const;
   int flush() const;

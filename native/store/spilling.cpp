@@ -71,12 +71,17 @@ void Store::fetch(std::span<Item> items, bool any_size) {
   std::vector<Item*> fetched;
   std::vector<u64> sizes;
   std::unique_lock lock(mutex_);
-  u64 bytes = 0, limit = std::min(kFetchBytes, file.shape.memory_bytes / 4);
+  Chain later;
+  u64 bytes = 0, later_bytes = 0, limit = std::min(kFetchBytes, file.shape.memory_bytes / 4);
   for (Item& item : items) {
     auto found = wanted_on_disk(item);
     if (!found) continue;
     u64 size = record_bytes(item.name.size(), found->fields.size);
-    if (bytes > 0 && bytes + size > limit) break;
+    if (later_bytes > 0 || (bytes > 0 && bytes + size > limit)) {
+      if ((later_bytes += size) > 2 * kFetchBytes) break;
+      std::ranges::copy(table_.disk_copy(found->slot), std::back_inserter(later));
+      continue;
+    }
     fetches.push_back(table_.begin_fetch(*found));
     fetched.push_back(&item), sizes.push_back(size), bytes += size;
   }
@@ -90,7 +95,7 @@ void Store::fetch(std::span<Item> items, bool any_size) {
   reserved_bytes_ += bytes, reserved_extents_ += extents;
 
   lock.unlock();
-  auto errors = disk_.read(fetches);
+  auto errors = disk_.read(fetches, later);
   lock.lock();
 
   reserved_bytes_ -= bytes, reserved_extents_ -= extents;

@@ -33,8 +33,8 @@ def authenticated(node, transport):
     return sock
 
 
-def frame(op, body=b"", *, keys=0, body_bytes=None, numbers=(0,) * 9):
-    rest = struct.pack("<IIB3x9Q", len(body) if body_bytes is None else body_bytes, keys, op, *numbers) + body
+def frame(op, body=b"", *, keys=0, body_bytes=None, numbers=(0,) * 10):
+    rest = struct.pack("<IIB3x10Q", len(body) if body_bytes is None else body_bytes, keys, op, *numbers) + body
     return struct.pack("<I", _native.crc32c(rest)) + rest
 
 
