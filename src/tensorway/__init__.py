@@ -22,6 +22,7 @@ __all__ = [
     "MissingExtraError",
     "NodeError",
     "ProtocolError",
+    "RayNodes",
     "Results",
     "Status",
     "TensorwayError",
@@ -31,6 +32,7 @@ __all__ = [
     "__version__",
     "connect",
     "local_node",
+    "ray_nodes",
 ]
 
 # Each part is imported on first use, so that a command or a program pays only for its own.
@@ -42,6 +44,8 @@ _HOMES = {
     "Status": "cache.results",
     "LocalNode": "node.local",
     "local_node": "node.local",
+    "RayNodes": "node.on_ray",
+    "ray_nodes": "node.on_ray",
 }
 
 if TYPE_CHECKING:

@@ -1,4 +1,6 @@
 import logging
+import os
+import socket
 from typing import Annotated
 
 import typer
@@ -6,7 +8,7 @@ import typer
 from tensorway import settings
 from tensorway.cluster.address import parse_etcd_address
 from tensorway.errors import UsageError
-from tensorway.net.address import parse_address
+from tensorway.net.address import Address, parse_address
 from tensorway.node.server import DEFAULT_GRACE_SECONDS, NodeOptions, run_node
 from tensorway.units import parse_size
 
@@ -119,4 +121,15 @@ def serve(
         else parse_address(metrics_listen, name="--metrics-listen", any_port=True),
     )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    run_node(options, lambda address: print(f"tensorway node ready on {address}", flush=True))
+    run_node(options, _announce)
+
+
+def _announce(address: Address) -> None:
+    print(f"tensorway node ready on {address}", flush=True)
+    # systemd waits for this under Type=notify, so that a rolling restart goes on only once the node serves.
+    if path := os.environ.get("NOTIFY_SOCKET"):
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+                sock.sendto(b"READY=1", socket.MSG_DONTWAIT, f"\0{path[1:]}" if path.startswith("@") else path)
+        except OSError as error:
+            logging.getLogger(__name__).warning("Cannot tell systemd at %s that the node serves: %s", path, error)
