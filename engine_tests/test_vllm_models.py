@@ -112,6 +112,15 @@ def test_another_dtype_of_the_same_size_or_another_adapter_never_hits(save, star
         assert "its files have changed" in warning
 
 
+def test_a_cluster_needs_only_its_address(save, start, node, start_node):
+    other = start_node("32MiB")
+    with start(save(llama()), kv_transfer_config=connector(f"{node.address},{other.address}", timeout=20)) as engine:
+        computed = miss_then_hit(engine)
+        assert len(node.listing() + other.listing()) == 5
+        other.kill()
+        assert_same(engine.generate(PROMPTS), computed)
+
+
 def test_each_tensor_parallel_rank_keeps_its_own_part(save, start, node):
     with start(save(llama()), tensor_parallel_size=2) as engine:
         expected = miss_then_hit(engine)

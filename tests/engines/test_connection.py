@@ -93,3 +93,20 @@ def test_options_have_defaults_and_may_come_in_quotes():
 def test_a_mistaken_option_is_named(given, message):
     with pytest.raises(UsageError, match=message):
         options(**given)
+
+
+def test_a_list_of_nodes_loses_only_a_dead_ones_blocks(start_node, warnings):
+    nodes = [start_node(), start_node()]
+    connection = Connection(options(address=",".join(node.address for node in nodes), timeout=20))
+    keys = [f"block {number}" for number in range(64)]
+    assert all(connection.write(keys, lambda indices: [keys[index].encode() for index in indices]).values())
+    assert connection.is_up()
+    nodes[1].kill()
+    blocks = [bytearray(len(key)) for key in keys]
+    filled = connection.read(keys, blocks)
+    assert 0 < sum(filled) < len(keys)
+    assert all(block == key.encode() for key, block, ok in zip(keys, blocks, filled, strict=True) if ok)
+    assert (connection.match_prefix(keys), connection.is_up(), len(warnings())) == (filled.index(False), False, 1)
+    nodes[1].start()
+    eventually(lambda: connection.match_prefix(keys) == len(keys))
+    connection.close()
