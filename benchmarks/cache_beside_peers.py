@@ -16,6 +16,7 @@ from pathlib import Path
 from cache_peers import chart, figures, subjects
 from cache_peers.figures import Figure
 from cache_peers.install import install
+from cache_peers.site import SWEEP_BYTES
 
 from tensorway.bench.cache import Shape
 from tensorway.cli.bench.record import record_figures
@@ -25,7 +26,7 @@ SHAPES = (Shape(16, 72 * KIB), Shape(32, MIB), Shape(4, 32 * MIB), Shape(256, 4 
 KEPT = Path(__file__).resolve().parents[1] / "build" / "cache-beside-peers.json"
 
 
-def measure(names: Sequence[str], shapes: Sequence[Shape], data_bytes: int, rounds: int) -> Iterator[Figure]:
+def measure(names: Sequence[str], shapes: Sequence[Shape], data_bytes: int, rounds: int) -> Iterator[list[Figure]]:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         buffers = stack.enter_context(make_buffers(data_bytes))
@@ -37,18 +38,22 @@ def measure(names: Sequence[str], shapes: Sequence[Shape], data_bytes: int, roun
         for shape in shapes:
             print(f"timing {shape} ...", file=sys.stderr)
             _, *timed = [{name: run_round(shape) for name, run_round in runners.items()} for _ in range(rounds + 1)]
-            for call in ("get", "put"):
-                yield from (Figure.of(shape, name, call, [each[name][call] for each in timed]) for name in names)
+            yield [
+                Figure.of(shape, name, call, [each[name][call] for each in timed])
+                for call in ("get", "put")
+                for name in names
+            ]
 
 
 @contextlib.contextmanager
 def make_buffers(data_bytes: int) -> Iterator[Path]:
-    """The sources and the destinations, which the subjects' processes share."""
+    """The sources, the destinations and some zeros, which the subjects' processes share."""
     # Of a prime length, so that neighbouring values differ.
     pattern = os.urandom(4_194_301)
     with os.fdopen(os.memfd_create("buffers"), "wb") as file:
         while left := 2 * data_bytes - file.tell():
             file.write(pattern[:left])
+        file.write(bytes(SWEEP_BYTES))
         file.flush()
         yield Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
 
@@ -88,7 +93,9 @@ def main() -> None:
         # As the first process of its namespace, it would ignore the signal.
         signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
         subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-        return figures.save(list(measure(options.subject, options.batch, options.data, options.rounds)), options.inside)
+        for found in measure(options.subject, options.batch, options.data, options.rounds):
+            figures.save(found, options.inside)
+        return
 
     if options.kept:
         figures.show(figures.load(KEPT))
@@ -101,7 +108,6 @@ def main() -> None:
         record_figures("peers", metrics, {"batches": options.batch, "data": options.data})
     if options.chart:
         options.chart.write_text(chart.draw(figures.load(KEPT), [str(shape) for shape in SHAPES]), encoding="utf-8")
-    return None
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ def both_calls(loads: Sequence[Load], transports: Sequence[str] = ("shm", "tcp")
 
 
 CASES = {
-    "clients": both_calls([Load(f"{count} clients", clients=count) for count in (1, 4, 32, 256)]),
+    "clients": both_calls([Load(f"{count} at once", clients=count) for count in (1, 4, 32, 256)]),
     "mixed": [
         [Load(f"{share:.0%} puts", shape, over, share, clients=4, spread=2) for share in (0, 0.1, 0.5, 0.9, 1)]
         for shape in (PAGES, SMALL)
@@ -139,6 +139,8 @@ def serving(load: Load) -> Iterator[str]:
 
 
 def be_client(load: Load, work: Work, boss: Connection) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
     chance, destination = random.Random(), memoryview(bytearray(load.shape.size))
     targets, address = work.cut(destination), work.address.replace(sync_delay.NEAR, sync_delay.FAR)
     with tensorway.connect(address, transport=load.transport) as cache:

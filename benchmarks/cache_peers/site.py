@@ -10,6 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tensorway.units import MIB
+
+SWEEP_BYTES = 131 * MIB
 _START_SECONDS = 60
 
 
@@ -17,14 +20,21 @@ _START_SECONDS = 60
 class Site:
     data_bytes: int  # that the cache must hold
     buffers: memoryview  # the sources, and then the destinations. An adapter may put its own in their place.
+    zeros: mmap.mmap
     folder: Path  # for its servers' files
     at_end: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     @classmethod
     def sharing(cls, buffers: Path, folder: Path) -> "Site":
         with buffers.open("r+b") as file:
-            memory = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        return cls(len(memory) // 2, memoryview(memory), folder)
+            size, flags = buffers.stat().st_size - SWEEP_BYTES, mmap.MAP_SHARED | mmap.MAP_POPULATE
+            memory = mmap.mmap(file.fileno(), size, flags)
+            zeros = mmap.mmap(file.fileno(), SWEEP_BYTES, flags, mmap.PROT_READ, offset=size)
+        return cls(size // 2, memoryview(memory), zeros, folder)
+
+    def sweep_caches(self) -> None:
+        """Reads enough else to push a round's bytes out of the CPU's caches."""
+        self.zeros.find(b"\1", 0)
 
     def serve(
         self, command: Sequence[object], ready: Callable[[], bool], environment: Mapping[str, str] | None = None

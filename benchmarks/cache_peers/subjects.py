@@ -9,6 +9,7 @@ import gc
 import multiprocessing
 import os
 import re
+import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
@@ -19,16 +20,15 @@ import psutil  # type: ignore[import-untyped]
 
 import tensorway
 from cache_peers.mooncake import Mooncake
-from cache_peers.site import Site
+from cache_peers.site import SWEEP_BYTES, Site
 from cache_peers.valkey import BareValkey, Valkey
 from cache_peers.yuanrong import Yuanrong
 from tensorway.bench.cache import Batch, Memcpy, Shape, Subject, Tensorway
-from tensorway.units import KIB, MIB
+from tensorway.units import KIB
 
 # Beyond these, a round of the slowest peer takes many seconds. The batches are then spread over the buffers.
 _MAX_BATCHES, _MAX_VALUES = 1024, 16384
 _ANSWER_SECONDS = 300
-_SWEEP_BYTES = 128 * MIB
 
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
@@ -50,6 +50,8 @@ SUBJECTS: dict[str, Callable[[Site], Subject]] = {
     "valkey-warm-tcp": lambda site: Valkey(site, warm=True),
     "valkey-bare-tcp": BareValkey,
 }
+# At rest it takes a tenth of a core, at a high priority, which the other subjects would pay for.
+_STOPPED_BETWEEN_TURNS = "yuanrong-shm"
 
 
 class Phase(NamedTuple):
@@ -72,11 +74,18 @@ def running(name: str, buffers: Path, folder: Path) -> Iterator[Round]:
     with far:
         process.start()
 
+    def send_signal(number: int) -> None:
+        if name == _STOPPED_BETWEEN_TURNS and process.is_alive():
+            for pid in _tree(process.pid):
+                os.kill(pid, number)
+
     def run_round(shape: Shape) -> dict[str, Phase]:
         with contextlib.suppress(EOFError, OSError):
+            send_signal(signal.SIGCONT)
             near.send(shape)
             if near.poll(_ANSWER_SECONDS):
                 phases: dict[str, Phase] = near.recv()
+                send_signal(signal.SIGSTOP)
                 return phases
         raise SystemExit(f"{name} failed on {shape}:\n{(folder / 'log').read_text(errors='replace')[-3000:]}")
 
@@ -84,6 +93,7 @@ def running(name: str, buffers: Path, folder: Path) -> Iterator[Round]:
         with near:
             yield run_round
     finally:
+        send_signal(signal.SIGCONT)
         process.join(10)
         process.kill()
 
@@ -130,9 +140,8 @@ def _make_batches(site: Site, shape: Shape) -> list[Batch]:
 
 def _time(call: Callable[[Batch], None], batches: Sequence[Batch], site: Site) -> Phase:
     gc.collect()
-    # Filling and reading this much pushes the round's bytes out of the CPU's caches.
-    (b"x" * _SWEEP_BYTES).find(0)
-    tree = [os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))]
+    site.sweep_caches()
+    tree = _tree(os.getpid())
     times, cpu_before = [], _cpu_seconds(tree)
     for batch in batches:
         started = time.perf_counter_ns()
@@ -141,12 +150,17 @@ def _time(call: Callable[[Batch], None], batches: Sequence[Batch], site: Site) -
     return Phase(times, _cpu_seconds(tree) - cpu_before, sum(_memory_bytes(pid, len(site.buffers)) for pid in tree))
 
 
+def _tree(pid: int | None) -> list[int]:
+    root = psutil.Process(pid)
+    return [process.pid for process in (root, *root.children(recursive=True))]
+
+
 def _cpu_seconds(pids: Sequence[int]) -> float:
     # What clock_getcpuclockid gives. /proc counts only in hundredths of a second.
     return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
 
 
 def _memory_bytes(pid: int, buffer_bytes: int) -> int:
-    """Its share of resident pages, without the benchmark's buffers, which are known by their size."""
+    """Its share of resident pages, without the benchmark's buffers, which are known by their sizes."""
     mappings = re.findall(r"(?ms)^Size: +(\d+).*?^Pss: +(\d+)", Path(f"/proc/{pid}/smaps").read_text())
-    return sum(int(share) * KIB for size, share in mappings if int(size) * KIB != buffer_bytes)
+    return sum(int(share) * KIB for size, share in mappings if int(size) * KIB not in (buffer_bytes, SWEEP_BYTES))

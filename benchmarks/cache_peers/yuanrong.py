@@ -21,6 +21,13 @@ _TUNING = {
     # Or it writes lines to its log for every call.
     "minloglevel": "1",
     "log_monitor": "false",
+    # No stream service, whose threads poll.
+    "sc_regular_socket_num": "0",
+    "sc_stream_socket_num": "0",
+    # It is stopped between its turns.
+    "client_dead_timeout_s": "3600",
+    "node_timeout_s": "3600",
+    "node_dead_timeout_s": "7200",
 }
 
 
