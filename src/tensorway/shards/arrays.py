@@ -6,7 +6,7 @@ import io
 import math
 import struct
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -41,9 +41,9 @@ def gunzip(data: bytes) -> bytes:
         return file.read(size)
 
 
-def unzip(data: bytes, wanted: Callable[[str], object] = bool) -> dict[str, bytes]:
+def unzip(data: bytes) -> dict[str, bytes]:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        entries = [entry for entry in archive.infolist() if wanted(entry.filename)]
+        entries = archive.infolist()
         if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
             raise ValueError("it is a zip with a kind of compression that neither NumPy nor torch writes")
         if (size := sum(entry.file_size for entry in entries)) > len(data):

@@ -16,7 +16,6 @@ except ModuleNotFoundError as error:
     raise MissingExtraError("Decoding a pickled tensor", "torch") from error
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_NEEDED_FILES = re.compile(r"[^/]*/(?:data|constants|byteorder)")
 _STORAGE_TYPES = {
     "Double": torch.float64,
     "Float": torch.float32,
@@ -98,7 +97,7 @@ def load_saved(data: bytes) -> Any:
     if not data.startswith(b"PK\x03\x04"):
         unpickler, value = _load_legacy(data)
         return unpickler.resolved(value)
-    files = {name.partition("/")[2]: content for name, content in arrays.unzip(data, _NEEDED_FILES.match).items()}
+    files = {name.partition("/")[2]: content for name, content in arrays.unzip(data).items()}
     if "constants.pkl" in files or files.get("byteorder", b"little") != b"little":
         refuse("TorchScript, or of tensors from a big-endian machine")
     return _SavedUnpickler(io.BytesIO(files["data.pkl"]), lambda key, _: bytearray(files[f"data/{key}"])).result()
