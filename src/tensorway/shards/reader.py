@@ -1,5 +1,6 @@
 """Samples' bytes by number, from any mix of local and remote shards."""
 
+import collections
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,12 +16,14 @@ from tensorway.shards.index import Layout, Numbers
 from tensorway.shards.local import LocalReader
 from tensorway.shards.remote import RemoteReader
 from tensorway.shards.table import Table
-from tensorway.units import MIB
+from tensorway.units import KIB, MIB
 
 # Small batches are read several at a time. Locally that spreads the cost of locating them, and stays within the CPU's
 # cache; remotely it gives requests to merge and to overlap.
 LOCAL_WINDOW_BYTES = MIB
 REMOTE_WINDOW_BYTES = 4 * MIB
+MIN_HELD_SAMPLE_BYTES = 8 * KIB
+MAX_HELD_SAMPLE_BYTES = 32 * MIB
 
 
 class Raw(NamedTuple):
@@ -47,8 +50,14 @@ class Reader:
         """Reads each batch. Remote ones are fetched a window ahead."""
         windows = self._windows(batches, REMOTE_WINDOW_BYTES if self._remote else LOCAL_WINDOW_BYTES)
         if not self._remote:
-            for window in windows:
-                yield from self._read_window(window)
+            # malloc gives the top of its heap back when a batch there is freed, and the page faults of taking it again
+            # cost more than the reading. Holding on to the highest member of the latest windows prevents that.
+            highest = collections.deque[bytes](maxlen=2)
+            for window in map(self._read_window, windows):
+                if MIN_HELD_SAMPLE_BYTES <= self._sample_bytes <= MAX_HELD_SAMPLE_BYTES:
+                    on_heap = (field for raw in window for field in raw.fields if len(field) > KIB)
+                    highest.append(max(on_heap, key=id, default=b""))
+                yield from window
             return
         pool = ThreadPoolExecutor(1, "tensorway-shards-ahead")
         try:
