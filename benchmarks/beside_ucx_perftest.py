@@ -9,6 +9,7 @@ import socket
 import statistics
 import subprocess
 import time
+from collections.abc import Callable
 
 from tensorway.bench import ucx as bench
 from tensorway.bench.cache import Shape
@@ -55,7 +56,7 @@ def main() -> None:
     with bench.local_target() as target:
         writer = bench.Writer(target, SHAPE.size, workers=1)
         writer.prepare(SHAPE)
-        subjects = {
+        subjects: dict[str, Callable[[], float]] = {
             f"write_many, {SHAPE}": lambda: writer.gb_per_second(0.3, DEPTH),
             "ucx_perftest, the batch in one put": lambda: perftest(SHAPE.size),
             "ucx_perftest, one piece again and again": lambda: perftest(SHAPE.value_bytes),

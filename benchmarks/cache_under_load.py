@@ -139,8 +139,8 @@ def serving(load: Load) -> Iterator[str]:
 
 
 def be_client(load: Load, work: Work, boss: Connection) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ending, signal.SIG_DFL)
     chance, destination = random.Random(), memoryview(bytearray(load.shape.size))
     targets, address = work.cut(destination), work.address.replace(sync_delay.NEAR, sync_delay.FAR)
     with tensorway.connect(address, transport=load.transport) as cache:

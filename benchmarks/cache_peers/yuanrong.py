@@ -41,7 +41,8 @@ class Yuanrong:
         settings |= {
             "worker_address": f"127.0.0.1:{port}",
             "metastore_address": f"127.0.0.1:{free_port()}",
-            "shared_memory_size_mb": site.data_bytes * 3 // 2 // MIB,
+            # Its allocator rounds large values up, and needs room to place them.
+            "shared_memory_size_mb": site.data_bytes * 5 // 4 // MIB + 256,
         }
         flags = [f"--{name}={value}".replace("=./datasystem", f"={site.folder}") for name, value in settings.items()]
         command = [package / "datasystem_worker", *(flag for flag in flags if not flag.endswith("="))]
