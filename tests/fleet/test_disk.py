@@ -307,3 +307,12 @@ def test_no_old_value_returns_while_values_of_every_size_move_between_the_tiers(
     stats = connect(node).stats()
     assert stats["disk"]["spills"] > 0
     assert (stats["keys"], stats["used_bytes"], stats["disk"]["used_bytes"], stats["checksum_failures"]) == (0, 0, 0, 0)
+
+
+def test_a_kept_memory_file_that_is_too_small_for_a_new_disk_is_pointed_out(start_node, disk, capfd):
+    node = start_node("--keep-memory", "--disk", disk, "--disk-size", "8MiB", memory="1MiB")
+    for size, warns in (("8MiB", False), ("1GiB", True)):
+        node.stop()
+        node.flags[-1] = size
+        node.start()
+        assert ("made for a smaller disk" in capfd.readouterr().err) == warns

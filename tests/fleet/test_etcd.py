@@ -93,7 +93,7 @@ def test_a_killed_node_that_returns_within_its_grace_has_its_keys(etcd, join, co
     assert connect(etcd.address).exists(KEYS) == cache.exists(KEYS)
     nodes[0].start()
     assert get_all(cache) == [b"kept"] * len(KEYS)
-    assert roster(etcd)["number"] == revision
+    assert roster(etcd)["number"] == revision + 1  # its start, and no removal
 
     nodes[0].kill()
     nodes[0].address = "127.0.0.1:0"
@@ -134,6 +134,48 @@ def test_a_node_that_was_away_for_other_changes_keeps_only_what_was_its_own_thro
     assert held_by(away) == ([] if compacted else [key for key in theirs if key not in rewritten])
 
 
+@pytest.mark.parametrize("detour", ["another state directory", "another port", "an unmounted disk"])
+def test_values_that_a_node_has_run_without_do_not_return(etcd, join, tmp_path, detour):
+    disk, aside = tmp_path / "disk", tmp_path / "aside"
+    node, _ = join("--keep-memory", "--disk", disk, "--disk-size", "8MiB"), join()
+    cache = tensorway.connect(etcd.address, timeout=20)
+    put_all(cache, b"old")
+    theirs = held_by(node)
+    node.stop()
+
+    missing = disk if detour == "an unmounted disk" else node.state_dir
+    missing.rename(aside)
+    if detour == "another state directory":
+        shutil.rmtree(disk)
+    elif detour == "another port":
+        node.address = "127.0.0.1:0"
+    node.start()
+    put_all(cache, b"new")
+    node.stop()
+
+    for folder in (disk, node.state_dir):
+        shutil.rmtree(folder)
+    aside.rename(missing)
+    node.start()
+    assert get_all(cache) == [None if key in theirs else b"new" for key in KEYS]
+
+
+def test_a_whole_cluster_that_was_down_past_its_grace_gives_its_members_another(etcd, join):
+    nodes = [join("--keep-memory", grace=1) for _ in range(3)]
+    cache = tensorway.connect(etcd.address, timeout=20)
+    put_all(cache, b"kept")
+    lost = held_by(nodes[2])
+    for node in nodes:
+        node.process.kill()
+    eventually(lambda: not etcd.control("get", "--prefix", "/tensorway/test/alive/"))
+    nodes[0].flags += ["--grace", 10]
+    nodes[0].start()
+    threading.Event().wait(2)
+    nodes[1].flags += ["--grace", 10]
+    nodes[1].start()
+    assert eventually(lambda: cache.get(KEYS), 60) == [None if key in lost else b"kept" for key in KEYS]
+
+
 @pytest.mark.parametrize("flags", ["--keep-memory", "--disk"])
 def test_a_rolling_restart_loses_no_value(etcd, join, connect, tmp_path, flags):
     nodes = [join(flags, *[tmp_path / f"disk{n}", "--disk-size", "8MiB"] * (flags == "--disk")) for n in range(3)]
@@ -143,7 +185,7 @@ def test_a_rolling_restart_loses_no_value(etcd, join, connect, tmp_path, flags):
         node.stop()
         node.start()
     assert get_all(cache) == [bytes(KIB)] * len(KEYS)
-    assert roster(etcd)["number"] == 3
+    assert roster(etcd)["number"] == 6  # one for each start, and no removal
 
 
 def test_the_last_membership_stands_while_etcd_is_down(etcd, join, connect):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import subprocess
+import time
 
 import pytest
 
@@ -47,6 +48,9 @@ class Fleet:
         prefix = [*self.hosts.on(host), "sh", "-c", hide + 'exec "$@"', "sh"]
         program = self._stack.enter_context(Program(CLIENT, self.etcd.address, prefix=prefix))
         return lambda word: program.tell(word) or json.loads(program.read())
+
+    def alive(self):
+        return len(self.etcd.control("get", "--prefix", "--keys-only", "/tensorway/test/alive/").split())
 
     def size(self):
         return len(json.loads(self.etcd.control("get", "--print-value-only", "/tensorway/test/roster"))["members"])
@@ -131,3 +135,33 @@ def test_a_wildcard_address_needs_advertise(fleet):
     command = [*fleet.hosts.on(1), *COMMAND, "serve", "--listen", "0.0.0.0:7411", "--cluster", fleet.etcd.address]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
     assert (result.returncode, "Pass --advertise" in result.stderr) == (2, True)
+
+
+def test_a_loopback_member_is_kept_out_of_a_cluster_of_hosts(fleet, tmp_path):
+    def refusal(*flags):
+        command = [*fleet.hosts.on(2), *COMMAND, "serve", "--cluster", fleet.etcd.address, "--memory", "8MiB", *flags]
+        command += ["--state-dir", tmp_path / "refused"]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+        assert (result.returncode, fleet.size()) == (1, 1)
+        return result.stderr
+
+    node = fleet.node(1)
+    assert "cannot reach a loopback address. Start this node" in refusal()
+    node.stop()
+    fleet.node(1, "--advertise", "127.0.0.1:7411")
+    assert "Start that node" in refusal("--listen", f"{fleet.hosts.ips[2]}:7411")
+
+
+def test_nodes_that_were_all_cut_off_from_etcd_past_their_grace_lose_nothing(fleet):
+    for host in (1, 2):
+        fleet.node(host, "--grace", 6)
+    client = fleet.client(1)
+    assert client("old") == {"OK": 300}
+    for host in (1, 2):
+        subprocess.run([*fleet.hosts.on(host), "ip", "route", "add", "blackhole", fleet.hosts.ips[0]], check=True)
+    for count, host in enumerate((1, 2)):
+        eventually(lambda count=count: fleet.alive() == count, 60)
+        time.sleep(2 * count)  # longer than a removal takes
+        subprocess.run([*fleet.hosts.on(host), "ip", "route", "del", "blackhole", fleet.hosts.ips[0]], check=True)
+    eventually(lambda: fleet.alive() == 2)
+    assert settle(client, "get") == {"old": 300}

@@ -41,8 +41,9 @@ class Holdings:
         with self._changed:
             self.roster, self._is_served = roster, False
             self._changed.notify_all()
-        # With one roster, nothing has changed since the values were stored.
-        dropped = 0 if len(history) == 1 else self._store.keep_owned(owned_throughout(node_id, history))
+        # A restart or a lapse moves no key, and needs no scan.
+        placements = {frozenset((member.id, member.weight) for member in earlier.members) for earlier in history}
+        dropped = 0 if len(placements) == 1 else self._store.keep_owned(owned_throughout(node_id, history))
         self._store.membership = (node_id, roster.revision)
         if dropped:
             log.info("Dropped %d keys, which other nodes own or may have owned.", dropped)

@@ -1,5 +1,6 @@
 """A cache's address: one node, a list of nodes, or a cluster's name in etcd."""
 
+import ipaddress
 import re
 from typing import NamedTuple
 
@@ -36,6 +37,15 @@ def parse_etcd_address(text: str, *, name: str = "The address") -> EtcdAddress:
             "dots, dashes and underscores."
         )
     return EtcdAddress(tuple(_parse_list(endpoints, "etcd's address")), cluster)
+
+
+def is_loopback(address: str) -> bool:
+    """Of HOST:PORT. Names are not looked up."""
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def _parse_list(text: str, name: str) -> list[Address]:

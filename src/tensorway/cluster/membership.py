@@ -1,6 +1,5 @@
 """A node's life in a cluster: it joins, keeps its lease, follows the roster, removes the lapsed, and leaves."""
 
-import ipaddress
 import logging
 import math
 import socket
@@ -11,8 +10,8 @@ from typing import Protocol
 
 import msgspec
 
-from tensorway.cluster.address import MAX_MEMBERS, EtcdAddress
-from tensorway.cluster.registry import WATCH_SECONDS, Presence, Registry
+from tensorway.cluster.address import MAX_MEMBERS, EtcdAddress, is_loopback
+from tensorway.cluster.registry import Presence, Registry
 from tensorway.cluster.roster import Member, Roster, random_id
 from tensorway.errors import NodeError, TensorwayError
 from tensorway.net.address import Address
@@ -55,6 +54,8 @@ class Membership:
         self._renew_seconds = min(max(grace / 4, 0.5), 5.0)
         self._lease_seconds = math.ceil(grace + self._renew_seconds)
         self._lease = ""
+        self._grace = grace
+        self._removes_from = 0.0  # until then, it removes no member
         self._followed: Roster | None = None
         self._is_serving = self._is_confirmed = False
         self._lapsed_since: dict[int, float] = {}
@@ -66,9 +67,10 @@ class Membership:
         view = self._view = self._registry.read()
         here = next((member.id for member in view.roster.members if member.address == str(self._address)), 0)
         self._holdings = holdings
-        self._member = Member(holdings.terms()[0] or here or random_id(), str(self._address), weight)
+        node_id = holdings.terms()[0] or here or random_id()
+        self._member = Member(node_id, str(self._address), weight, process=self._presence.process)
         for rival in filter(None, map(view.alive.get, {self._member.id, here})):
-            is_elsewhere = rival.host != self._presence.host and _is_loopback(rival.address)
+            is_elsewhere = rival.host != self._presence.host and is_loopback(rival.address)
             if is_elsewhere or holdings.is_running(rival.address):
                 raise NodeError(
                     f"This node's id is a duplicate: {rival.address} on {rival.host} is running under it in "
@@ -77,10 +79,10 @@ class Membership:
                 )
         if len(view.roster.members) >= MAX_MEMBERS and not view.roster.find(self._member.id):
             raise NodeError(f"{self._registry.address} has {MAX_MEMBERS:,} members, the limit. Start another cluster.")
-        others = [
-            presence.address for node_id, presence in view.alive.items() if node_id not in (self._member.id, here)
-        ]
-        any(map(holdings.is_running, others[:4]))
+        others = [presence for other_id, presence in view.alive.items() if other_id not in (node_id, here)]
+        for other in others:
+            _check_reach(self._presence, other)
+        any(holdings.is_running(other.address) for other in others[:4])
 
     def join(self, on_ready: Callable[[], None], on_failure: Callable[[Exception], None]) -> None:
         """When this returns, the node holds only what it owns. It serves its keys from `on_ready` on."""
@@ -117,6 +119,9 @@ class Membership:
         time.sleep(_RETRY_SECONDS)  # Calls that are under way learn the new roster from this node.
 
     def _announce(self) -> None:
+        if self._view.roster.find(self._member.id) and self._member.id not in self._view.alive:
+            # Its grace ended and nobody removed it, so all were down or cut off. The others may be about to return too.
+            self._removes_from = time.monotonic() + self._grace
         self._lease = self._registry.announce(self._member.id, self._presence, self._lease_seconds)
 
     def _renew(self) -> None:
@@ -146,9 +151,7 @@ class Membership:
                 self.has_etcd = True
                 if self._lapsed_since:
                     time.sleep(_RETRY_SECONDS)
-                while (
-                    is_settled and not self._lapsed_since and not self._registry.await_change(self._view, WATCH_SECONDS)
-                ):
+                while is_settled and not self._is_removal_due() and not self._registry.await_change(self._view):
                     pass
             except NodeError as error:
                 return on_failure(error)
@@ -168,6 +171,10 @@ class Membership:
         if roster != self._followed:
             history = self._registry.history(view, self._holdings.terms()[1])
             entries = [earlier.find(me.id) for earlier in history]
+            processes = [entry.process for entry in entries if entry]
+            if set(processes) - {*processes[-1:], me.process}:
+                log.warning("Another process has run as this node since its values were stored, so it starts empty.")
+                history, entries = [], []
             self._is_confirmed &= bool(entries) and all(entry and entry.weight == me.weight for entry in entries)
             self._holdings.follow(me.id, roster, history)
             self._followed, self._is_serving = roster, False
@@ -198,9 +205,16 @@ class Membership:
             self._is_serving = True
         return True
 
+    def _is_removal_due(self) -> bool:
+        return bool(self._lapsed_since) or 0 < self._removes_from <= time.monotonic()
+
     def _remove_lapsed(self) -> bool:
         """False if the roster has changed."""
         view, now = self._view, time.monotonic()
+        if now < self._removes_from:
+            self._lapsed_since = {}
+            return True
+        self._removes_from = 0.0
         self._lapsed_since = {
             member.id: self._lapsed_since.get(member.id, now) for member in view.roster.members if member.lapsed
         }
@@ -216,9 +230,12 @@ class Membership:
         return False
 
 
-def _is_loopback(address: str) -> bool:
-    host = address.rpartition(":")[0].strip("[]")
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+def _check_reach(mine: Presence, other: Presence) -> None:
+    """On each host, clients would take their own node for a loopback member, and so read one another's old values."""
+    local = [each for each in (mine, other) if is_loopback(each.address)]
+    if len(local) == 1 or (local and mine.host != other.host):
+        raise NodeError(
+            f"This node would be {mine.address} on {mine.host}, in a cluster with {other.address} on {other.host}, but "
+            f"other hosts cannot reach a loopback address. Start {'this' if local[0] is mine else 'that'} node with "
+            "--listen or --advertise at an address that they can reach."
+        )

@@ -25,6 +25,8 @@ class Member(msgspec.Struct, frozen=True, omit_defaults=True):
     # Its grace is over. It owns its keys for one more revision, in which nobody may use them, so that every client has
     # stopped reading its memory before another node takes writes for them.
     lapsed: bool = False
+    # Each start of a node is a revision, so values that another process of this id ran without are known to be old.
+    process: _Number = 0
 
 
 class Roster(msgspec.Struct, frozen=True):

@@ -19,7 +19,7 @@ from tensorway.cache.disk import DiskTier
 from tensorway.cache.memory_file import MemoryFile
 from tensorway.cache.messages import SOCKET_NAME
 from tensorway.cache.service import CacheService
-from tensorway.cluster.address import EtcdAddress
+from tensorway.cluster.address import EtcdAddress, is_loopback
 from tensorway.errors import NodeError, UsageError
 from tensorway.net import sockets
 from tensorway.net.acceptor import MAX_STRANGERS, Acceptor, Guest
@@ -81,6 +81,7 @@ def run_node(options: NodeOptions, on_ready: Callable[[Address], None], *, stop_
         stack.callback(lambda: memory.keep() if keep else memory.free())
         token = ensure_token()
         if disk:
+            _check_room_for_disk(memory, options.max_keys, disk.size)
             stack.callback(lambda: disk.close(keeps_memory=keep))
         service = CacheService(memory, socket_path, disk=disk, ucx=options.ucx)
         stack.callback(service.stop)
@@ -147,9 +148,26 @@ def _membership(options: NodeOptions, listen: Address, bound_host: str) -> "Memb
             f"Clients cannot find this node at {address}, which stands for every address of its host. "
             "Pass --advertise with the HOST:PORT at which other hosts reach it."
         )
+    if is_loopback(str(Address(bound_host, listen.port))) and not is_loopback(str(address)):
+        log.warning(
+            "This node advertises %s, but listens only on %s. Unless a proxy forwards to it, other hosts will find its "
+            "keys unavailable: pass --listen with an address that they can reach.",
+            address,
+            bound_host,
+        )
     from tensorway.cluster.membership import Membership
 
     return Membership(options.cluster, address._replace(port=address.port or listen.port), options.grace)
+
+
+def _check_room_for_disk(memory: MemoryFile, max_keys: int | None, disk_bytes: int) -> None:
+    if memory.shape.file_bytes < sizing.plan(memory.shape.memory_bytes, max_keys, disk_bytes).file_bytes:
+        log.warning(
+            "%s was made for a smaller disk or none, so it has room for only %d keys, and too little for spills. "
+            "To use the whole disk, stop this node and remove that file.",
+            memory.path,
+            memory.shape.max_keys,
+        )
 
 
 def _private_state(options: NodeOptions, unix: socket.socket) -> tuple[MemoryFile, bytes]:
