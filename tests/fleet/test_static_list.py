@@ -176,7 +176,8 @@ def test_the_commands_cover_the_whole_cluster(nodes, monkeypatch):
     assert run("cache", "clear", "--all").stdout == "removed 50 keys\n"
     nodes[0].kill()
     status = run("status")
-    assert (status.returncode, "2 of 3 nodes up" in status.stdout, nodes[0].address in status.stderr) == (1, True, True)
+    assert (status.returncode, "2 of 3 nodes up" in status.stdout) == (1, True)
+    assert status.stderr.count(f"{nodes[0].address} is unavailable") == 1
     assert run("doctor").returncode == 1
 
 

@@ -1,6 +1,7 @@
 import contextlib
 import datetime
 import json
+import logging
 import sys
 import time
 from collections.abc import Mapping
@@ -24,6 +25,7 @@ def status(
 ) -> None:
     """Show how full a node or a cluster is, and how often it hits. Exits 1 if a node does not answer."""
     check_seconds(interval, name="--interval")
+    logging.getLogger("tensorway.cache.link").setLevel(logging.ERROR)  # It names each node that is down by itself.
     with contextlib.closing(reach(address, transport="tcp")) as nodes:
         if watch:
             with contextlib.suppress(KeyboardInterrupt):
