@@ -21,6 +21,13 @@ _TUNING = {
     # Or it writes lines to its log for every call.
     "minloglevel": "1",
     "log_monitor": "false",
+    # No stream service, whose threads poll.
+    "sc_regular_socket_num": "0",
+    "sc_stream_socket_num": "0",
+    # It is stopped between its turns.
+    "client_dead_timeout_s": "3600",
+    "node_timeout_s": "3600",
+    "node_dead_timeout_s": "7200",
 }
 
 
@@ -34,7 +41,8 @@ class Yuanrong:
         settings |= {
             "worker_address": f"127.0.0.1:{port}",
             "metastore_address": f"127.0.0.1:{free_port()}",
-            "shared_memory_size_mb": site.data_bytes * 3 // 2 // MIB,
+            # Its allocator rounds large values up, and needs room to place them.
+            "shared_memory_size_mb": site.data_bytes * 5 // 4 // MIB + 256,
         }
         flags = [f"--{name}={value}".replace("=./datasystem", f"={site.folder}") for name, value in settings.items()]
         command = [package / "datasystem_worker", *(flag for flag in flags if not flag.endswith("="))]
