@@ -93,7 +93,10 @@ def disk_hits(folder: Path, rounds: int) -> None:
             for place, destination in enumerate(batch.destinations):
                 os.preadv(file.fileno(), [destination], (number * 32 + place) * MIB)
 
-        readers = {"plain": read_plainly, "cache": lambda _, batch: Tensorway(cache).get(batch)}
+        def read_from_cache(number: int, batch: Batch) -> None:
+            Tensorway(cache).get(batch)
+
+        readers = {"plain": read_plainly, "cache": read_from_cache}
         for state in ("warm", "cold"):
             speeds: dict[str, list[float]] = {name: [] for name in readers}
             for _ in range(rounds + 1):

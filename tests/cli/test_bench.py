@@ -53,7 +53,7 @@ def test_a_replay_scores_the_prefixes_that_the_capacity_keeps(tmp_path):
         TRACE.encode("utf-16"),
         TRACE.replace("\n", "\r\n\r\n").encode(),
         TRACE.replace("\n", "\r").rstrip().encode(),
-        gzip.compress(TRACE.encode()),
+        gzip.compress(TRACE.encode(), mtime=0),
         TRACE.replace('"timestamp": 0', '"timestamp": NaN').replace("1,", "1.0,").encode(),
     ],
 )

@@ -19,7 +19,7 @@ from tensorway.net import handshake
 from tensorway.net.acceptor import MAX_STRANGERS
 from tensorway.net.dial import Endpoint, dial
 
-GET, PUT, RESERVE, COMMIT, CONTROL = 1, 6, 7, 8, 9
+GET, PUT, RESERVE, COMMIT, CONTROL, FETCH = 1, 6, 7, 8, 9, 10
 
 
 def authenticated(node, transport):
@@ -101,8 +101,9 @@ def test_well_formed_frames_with_random_fields_never_end_the_node(start_node, co
     edges = [0, 0, 0, 1, 63, 64, 5000, MIB, 2**32 - 1, 2**63, 2**64 - 1]
     for _ in range(300):
         with authenticated(node, transport) as sock, contextlib.suppress(OSError):
-            for op in chance.choices([*range(1, 9), RESERVE, COMMIT], k=4):
-                numbers = chance.choices(edges, k=9)
+            for op in chance.choices([*range(1, 9), RESERVE, COMMIT, FETCH], k=4):
+                numbers = chance.choices(edges, k=10)
+                numbers[0] = chance.random() < 0.1  # the revision, which has the rest refused unless it is zero
                 numbers[2] %= 2**32
                 numbers[4] %= 2**62
                 numbers[5] = 0  # the patience, which would only make the test slow
