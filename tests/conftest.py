@@ -9,6 +9,11 @@ import tensorway
 from support import Node
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Compressed bytes hold the time, and parallel workers must give each test the same name."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     """Keeps each test, and the processes that it starts, away from the user's own settings."""
