@@ -283,6 +283,8 @@ def test_a_node_that_cannot_join_says_why_and_changes_nothing(etcd, join, tmp_pa
         tensorway.connect(etcd.address)
     node = join()
     before = roster(etcd)
+    with pytest.raises(tensorway.UnavailableError, match="does not speak HTTP"):
+        tensorway.connect(f"etcd://{node.address}/test", timeout=20)
     assert "--advertise" in refusal(etcd, tmp_path, "--advertise", "0.0.0.0:7411")
     assert "duplicate" in refusal(etcd, tmp_path, "--advertise", node.address)
     (tmp_path / "refused").mkdir()

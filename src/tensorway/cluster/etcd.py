@@ -1,6 +1,7 @@
 """Requests to etcd's v3 gateway through etcd3gw, with TLS, a login, and a choice of endpoints."""
 
 import contextlib
+import http.client
 import json
 import os
 import time
@@ -136,5 +137,7 @@ def _cause(error: BaseException) -> str:
         return str(json.loads(getattr(error, "detail_text", ""))["message"])
     while inner := error.__cause__ or error.__context__:
         error = inner
+    if type(error) is http.client.BadStatusLine:  # Its text is the peer's own bytes.
+        return "what answers there does not speak HTTP"
     text = getattr(error, "detail_text", None) or getattr(error, "strerror", None) or str(error)
     return " ".join(str(text).split())[:200].rstrip(".")
