@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from tensorway.cache.client import Cache, connect
     from tensorway.cache.results import Results, Status
     from tensorway.node.local import LocalNode, local_node
+    from tensorway.node.on_ray import RayNodes, ray_nodes
 else:
 
     def __getattr__(name: str) -> object:

@@ -316,6 +316,14 @@ def test_a_node_whose_id_was_taken_while_it_hung_stops(etcd, join, tmp_path, cap
     assert members(etcd) == [heir.address]
 
 
+def test_a_client_connects_though_the_first_members_are_down(etcd, node):
+    addresses = [*(f"127.0.0.1:{free_port()}" for _ in range(20)), node.address]
+    listed = [{"id": number, "address": address, "weight": 1} for number, address in enumerate(addresses)]
+    etcd.control("put", "/tensorway/test/roster", json.dumps({"version": 1, "members": listed}))
+    with tensorway.connect(etcd.address) as cache:
+        assert cache.stats()["clients"] == 1
+
+
 def test_a_second_endpoint_is_tried(etcd, join):
     join()
     with tensorway.connect(f"etcd://127.0.0.1:{free_port()},{etcd.endpoint}/test") as cache:

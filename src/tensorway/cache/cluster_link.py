@@ -182,10 +182,18 @@ class ClusterLink:
     def _new_link(self, address: str) -> Link:
         return Link(parse_address(address), self._route)
 
-    def _dial(self, links: Sequence[Link]) -> dict[Link, Exception]:
-        """Returns the errors of those that are down. Raises if all are, or if one answers but cannot be used."""
-        results = fan_out(Link.connect, links)
-        errors = {link: error for link, error in zip(links, results, strict=True) if error}
+    def _dial(self, links: Sequence[Link], at_once: int) -> dict[Link, Exception]:
+        """Dials groups until a node answers, and returns the errors of those that are down.
+
+        Raises if all are, or if one answers but cannot be used.
+        """
+        errors: dict[Link, Exception] = {}
+        for start in range(0, len(links), at_once):
+            group = links[start : start + at_once]
+            results = fan_out(Link.connect, group)
+            errors |= {link: error for link, error in zip(group, results, strict=True) if error}
+            if any(link.offer for link in group) or not all(isinstance(each, UnavailableError) for each in results):
+                break
         for link, error in errors.items():
             if not isinstance(error, UnavailableError) or len(errors) == len(links) or link.offer:
                 raise error
@@ -193,7 +201,7 @@ class ClusterLink:
 
     def _connect_to_listed(self, addresses: list[str]) -> None:
         self._links = {address: self._new_link(address) for address in addresses}
-        errors = self._dial(list(self._links.values()))
+        errors = self._dial(list(self._links.values()), len(addresses))
         offers = {address: link.offer for address, link in self._links.items() if link.offer}
         by_instance: dict[bytes, str] = {}
         for address, offer in offers.items():
@@ -233,7 +241,7 @@ class ClusterLink:
             registry.close()
         if not self._links:
             raise self._empty()
-        for link, error in self._dial(list(self._links.values())[:_DIALED_AT_ONCE]).items():
+        for link, error in self._dial(list(self._links.values()), _DIALED_AT_ONCE).items():
             link.note_down(error)
         self._start_watcher()
 

@@ -89,7 +89,7 @@ class DiskTier:
             saved: list[int] = []
             saver = threading.Thread(target=self._save, args=(self._store, keeps_memory, saved), daemon=True)
             saver.start()
-            saver.join(SAVE_SECONDS + 8)
+            saver.join(SAVE_SECONDS + 4)
             if saver.is_alive():
                 log.warning("Gave up on saving the values, since %s does not answer.", self.folder)
                 return

@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 # How long a client may stop in the middle of a message. Over TCP and UCX the node itself fills the reserved
 # space, so dropping the connection frees it safely.
 STALL_SECONDS = 30.0
+# Only a read from a disk that hangs takes longer to end, and its connection is fenced off by then.
+_STOP_SECONDS = 4.0
 
 _Request = StatsRequest | ListRequest | ClearRequest | UcxRequest | RosterRequest | WeightsRequest
 _requests = msgspec.msgpack.Decoder(_Request)
@@ -97,7 +99,7 @@ class CacheService:
             for visits in self._visits.values():
                 for visit in visits:
                     self._cut_off(visit)
-            self._changed.wait_for(lambda: not self._visits, STALL_SECONDS)
+            self._changed.wait_for(lambda: not self._visits, _STOP_SECONDS)
         if self._ucx:
             self._ucx.close()
 
