@@ -1,7 +1,5 @@
 #include "client/reader.h"
 
-#include <utility>
-
 #include "copy/copy.h"
 
 namespace tensorway {
@@ -23,16 +21,17 @@ void Reader::record(Batch& batch, std::span<const Item> round) {
 }
 
 bool Reader::get(Batch& batch, u32 begin, u32 end) {
-  // When keys are rewritten so fast that no round settles any for the whole timeout, they stay kUnavailable.
+  // When no round settles any key for the whole timeout, they stay kUnavailable: they are rewritten too fast, or
+  // writers hold the memory that a value on disk needs.
   u64 progress_at = 0;
-  for (bool hold = false, left_on_disk = false;;) {
+  for (bool hold = false, left_on_disk = false, stuck = false;;) {
     u32 next = begin, first_left = end;
     auto round = next_round(batch, next, end, Status::kUnavailable);
     if (round.empty()) return left_on_disk;
     auto sums = name_sums(round);
     read(batch, round, sums, hold);
 
-    bool progress = false, retried = std::exchange(hold, false);
+    bool progress = hold = false;
     for (u64 i = 0; i < round.size(); ++i) {
       Item& item = round[i];
       if (item.status == Status::kOk && sums[i] != item.checksum) item.status = Status::kDamaged;
@@ -48,8 +47,8 @@ bool Reader::get(Batch& batch, u32 begin, u32 end) {
       }
     }
     begin = std::min(first_left, next);
-    if (progress || !retried) progress_at = steady_ns();
-    if (!progress && steady_ns() - progress_at > timeout_ns_) return left_on_disk;
+    if (!progress && !stuck) progress_at = steady_ns();
+    if ((stuck = !progress) && steady_ns() - progress_at > timeout_ns_) return left_on_disk;
   }
 }
 

@@ -120,7 +120,7 @@ def test_a_value_larger_than_the_cache_is_no_space_and_evicts_nothing(start_node
         ({"address": "127.0.0.1:0"}, "1 to 65535"),
         ({"address": "127.0.0.1:70000"}, "1 to 65535"),
         ({"address": "etcd://127.0.0.1:1"}, "etcd://HOST:PORT/NAME"),
-        ({"transport": "rdma"}, "'auto', 'shm' and 'tcp'"),
+        ({"transport": "rdma"}, "'auto', 'shm', 'tcp' and 'ucx'"),
         ({"timeout": 0}, "timeout"),
         ({"namespace": "n" * 1025}, "limit is 1024"),
     ],

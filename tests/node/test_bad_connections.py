@@ -14,6 +14,7 @@ import pytest
 import tensorway
 from support import MIB, eventually, value
 from tensorway import _native
+from tensorway.cache import sizing
 from tensorway.cache.messages import Greeting
 from tensorway.net import handshake
 from tensorway.net.acceptor import MAX_STRANGERS
@@ -113,6 +114,21 @@ def test_well_formed_frames_with_random_fields_never_end_the_node(start_node, co
     cache = connect(node)
     assert eventually(lambda: cache.put(["all"], [bytes(MIB)]).ok)
     assert cache.get(["all"]) == [bytes(MIB)]
+
+
+def test_a_get_from_disk_gives_up_while_writers_hold_all_the_memory(start_node, connect, tmp_path):
+    node = start_node("--disk", tmp_path / "disk", "--disk-size", "16MiB", memory="1MiB")
+    cache = connect(node, timeout=1)
+    for key in ("spilled", "next"):
+        assert eventually(lambda: cache.put([key], [bytes(MIB)]).ok)  # noqa: B023
+    eventually(lambda: cache.stats()["disk"]["keys"] == 1)
+    cache.delete(["next"])
+    wanted = sizing.plan(MIB, None, 16 * MIB).arena_bytes - MIB // 2
+    with authenticated(node, "shm") as writer:
+        writer.sendall(frame(RESERVE, numbers=(0,) * 8 + (wanted, 0)))
+        eventually(lambda: cache.stats()["reserved_bytes"] >= wanted)
+        assert cache.get_into(["spilled"], [bytearray(MIB)]) == [tensorway.Status.UNAVAILABLE]
+    assert eventually(lambda: cache.get(["spilled"])) == [bytes(MIB)]
 
 
 def test_a_client_that_stops_in_mid_message_holds_up_nobody(node, cache):
