@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -7,6 +8,11 @@ import pytest
 
 import tensorway
 from support import Node
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and every process that the tests start would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_make_parametrize_id(val, argname):

@@ -78,7 +78,7 @@ def test_a_missing_node_is_one_line_and_a_bad_address_is_wrong_usage(node, comma
 
 def test_doctor_passes_on_a_healthy_host(cache):
     levels = {finding["check"]: finding["level"] for finding in output("doctor", "--json")}
-    assert levels.keys() == {"shared memory", "cpu", "token", "node", "transport"}
+    assert levels.keys() == {"shared memory", "cpu", "token", "ucx", "node", "transport"}
     assert [levels[check] for check in ("token", "node", "transport")] == ["ok"] * 3
 
 

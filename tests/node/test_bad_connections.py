@@ -9,6 +9,7 @@ import struct
 import time
 
 import msgspec
+import psutil
 import pytest
 
 import tensorway
@@ -68,10 +69,11 @@ def test_strangers_with_garbage_or_another_version_are_hung_up_on(node, cache):
 def test_silent_connections_are_bounded_and_keep_nobody_out(node, connect):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 8192), hard))
+    at_rest = psutil.Process(node.process.pid).num_fds()
     with contextlib.ExitStack() as stack:
         silent = [stack.enter_context(socket.create_connection(node.endpoint, 8)) for _ in range(MAX_STRANGERS + 200)]
         assert connect(node).put(["k"], [b"v"]).ok
-        assert len(os.listdir(f"/proc/{node.process.pid}/fd")) < MAX_STRANGERS + 30  # noqa: PTH208
+        assert psutil.Process(node.process.pid).num_fds() < at_rest + MAX_STRANGERS + 20
         assert is_hung_up_on(silent[0], b"")
 
 
