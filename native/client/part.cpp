@@ -1,20 +1,24 @@
 #include "client/part.h"
 
-#include <map>
-
 namespace tensorway {
 
 std::vector<std::unique_ptr<Part>> Part::split(Batch& whole, u32 begin, u32 end, const Placement& placement,
                                                u64 revision, bool is_put) {
   // A part cannot see that another range has put the same key.
   if (is_put && whole.winners.empty() && end - begin < whole.items.size()) whole.find_winners(~u64{0});
-  std::map<u32, std::unique_ptr<Part>> by_owner;
+  std::vector<std::unique_ptr<Part>> parts;
+  std::vector<Part*> by_owner(placement.size());
+  const u64 likely_keys = (end - begin) * 5 / 4 / placement.size() + 1;
   for (u32 i = begin; i < end; ++i) {
     const Item& item = whole.items[i];
     if (item.status != Status::kUnavailable) continue;
     u32 owner = placement.owner(item.hash);
-    auto& part = by_owner[owner];
-    if (!part) part = std::make_unique<Part>(whole, owner);
+    Part*& part = by_owner[owner];
+    if (!part) {
+      part = parts.emplace_back(std::make_unique<Part>(whole, owner)).get();
+      part->items.reserve(likely_keys), part->origins_.reserve(likely_keys);
+      part->pieces_.reserve(likely_keys), part->first_piece_.reserve(likely_keys + 1);
+    }
     if (!whole.winners.empty() && whole.winners[i] != i) {
       part->outranked_.push_back(i);
       continue;
@@ -26,10 +30,8 @@ std::vector<std::unique_ptr<Part>> Part::split(Batch& whole, u32 begin, u32 end,
     part->pieces_.insert(part->pieces_.end(), pieces + whole.first_piece_[i], pieces + whole.first_piece_[i + 1]);
     part->first_piece_.push_back(part->pieces_.size());
   }
-  std::vector<std::unique_ptr<Part>> parts;
-  for (auto& [owner, part] : by_owner) {
+  for (auto& part : parts) {
     part->stamps.keys = part->items.size(), part->allocates = whole.allocates, part->revision = revision;
-    parts.push_back(std::move(part));
   }
   return parts;
 }

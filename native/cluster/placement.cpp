@@ -1,5 +1,6 @@
 #include "cluster/placement.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace tensorway {
@@ -19,6 +20,7 @@ Placement::Placement(const std::vector<Member>& members) {
     if (weight == 0) fail(EINVAL, "a member has no weight");
     ids_.push_back(mix(id));
     per_weight_.push_back(1.0 / weight);
+    is_even_ &= weight == members.front().weight;
   }
   if (ids_.empty()) fail(EINVAL, "a cluster has no members");
 }
@@ -26,8 +28,16 @@ Placement::Placement(const std::vector<Member>& members) {
 // Each member draws a waiting time, exponential at the rate of its weight, and the shortest wins.
 u32 Placement::owner(u32 hash) const {
   const u64 key = mix(hash + 0x9e3779b97f4a7c15);
-  double shortest = INFINITY;
   u32 owner = 0;
+  if (is_even_) {
+    // The lowest draw is then the shortest time.
+    for (u64 number = 0, lowest = ~u64{0}; number < ids_.size(); ++number) {
+      u64 draw = mix(key ^ ids_[number]);
+      owner += (number - owner) * (draw < lowest), lowest = std::min(lowest, draw);
+    }
+    return owner;
+  }
+  double shortest = INFINITY;
   for (u32 number = 0; number < ids_.size(); ++number) {
     double draw = double(std::int64_t(mix(key ^ ids_[number]) >> 11)) * 0x1p-53;
     // The time is no less than this, which spares nearly all of them the logarithm.

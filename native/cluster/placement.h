@@ -22,6 +22,7 @@ class Placement {
  private:
   std::vector<u64> ids_;
   std::vector<double> per_weight_;
+  bool is_even_ = true;
 };
 
 }  // namespace tensorway

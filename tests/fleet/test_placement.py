@@ -15,6 +15,7 @@ def owners(placement, count):
 def test_shares_follow_the_weights():
     members = [(number + 1, (number % 4 + 1) << 30) for number in range(20)]
     parts = _native.Batch(b"", [f"key-{n}" for n in range(200_000)]).split(_native.Placement(members), 0, False)
+    parts.sort(key=lambda part: part.owner)
     assert [len(part) for part in parts] == pytest.approx([4000 * (number % 4 + 1) for number in range(20)], rel=0.06)
 
 
@@ -25,6 +26,11 @@ def test_a_new_member_takes_its_share_and_no_other_key_moves():
     moved = [new for old, new in zip(before, after, strict=True) if old != new]
     assert set(moved) == {9}
     assert len(moved) == pytest.approx(500, rel=0.15)
+
+
+def test_even_weights_place_keys_as_nearly_even_ones_do():
+    even = [(number, 1 << 50) for number in range(1, 8)]
+    assert owners(_native.Placement(even), 3000) == owners(_native.Placement([*even[:-1], (7, (1 << 50) + 1)]), 3000)
 
 
 def test_every_release_places_keys_alike():
