@@ -87,5 +87,5 @@ def connect(transport):
 
 @pytest.fixture
 def cache(node, transport):
-    with tensorway.connect(node.address, transport=transport) as client:
+    with tensorway.connect(node.address, transport=transport, timeout=20) as client:
         yield client
