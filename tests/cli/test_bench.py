@@ -25,7 +25,7 @@ def test_bench_on_a_given_node_removes_its_own_keys_and_no_others(node):
     with tensorway.connect(node.address) as cache:
         cache.put(["mine"], [b"v"])
         result = run("bench", "cache", "--address", node.address, "--data", "1MiB", "--batch", "4x8KiB", "--rounds", 1)
-        assert result.stdout.splitlines()[0].endswith("p50 us  p99 us  x memcpy")
+        assert result.stdout.splitlines()[0].split()[-6:] == ["p50", "us", "p99", "us", "x", "memcpy"]
         assert "less than --data" in run("bench", "cache", "--address", node.address, "--data", "100MiB").stderr
         assert (cache.stats()["keys"], cache.get(["mine"])) == (1, [b"v"])
 
