@@ -8,6 +8,11 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
+option(TENSORWAY_FAULT_POINTS "For the fault campaign: let TENSORWAY_KILL_AT kill the node at a named step" OFF)
+if(TENSORWAY_FAULT_POINTS)
+  add_compile_definitions(TENSORWAY_FAULT_POINTS)
+endif()
+
 function(add_module name)
   nanobind_add_module(${name} NOMINSIZE NB_SUPPRESS_WARNINGS PROTECT_STACK ${ARGN})
   target_include_directories(${name} PRIVATE native)

@@ -28,8 +28,10 @@ std::optional<int> Store::spill() {
     if (stopping_) return {};
     if (full_since_ && steady_ns() - full_since_ > kFullFor) full_since_ = 0, table_.limit_disk(disk_terms_.bytes);
     auto spills = table_.begin_spills(batch_bytes, wall_ns());
+    fault_point("spill.room_made");
     lock.unlock();
     auto errors = disk_.write(spills);
+    fault_point("spill.written");
     lock.lock();
     bool is_full = false;
     for (u64 i = 0, now = wall_ns(); i < spills.size(); ++i) {
@@ -96,6 +98,7 @@ void Store::fetch(std::span<Item> items, bool any_size) {
 
   lock.unlock();
   auto errors = disk_.read(fetches, later);
+  fault_point("fetch.read");
   lock.lock();
 
   reserved_bytes_ -= bytes, reserved_extents_ -= extents;
@@ -120,6 +123,7 @@ u64 Store::save(int manifest_fd, u64 folder_bytes, u64 patience_ns, bool keeps_m
     }
     auto copies = table_.begin_copies(std::span(slots).subspan(begin, end - begin), !keeps_memory, now);
     auto errors = disk_.write(copies);
+    fault_point("save.values_written");
     for (u64 i = 0; i < copies.size(); ++i) {
       if (!errors[i]) table_.end_copy(copies[i]);
     }
@@ -139,8 +143,10 @@ u64 Store::save(int manifest_fd, u64 folder_bytes, u64 patience_ns, bool keeps_m
     if (!value || (value->fields.size && !table_.has_disk_copy(slot))) continue;
     if (!manifest.write_row(*value, table_.disk_copy(slot), room)) break;
     ++saved;
+    fault_point("save.row_written");
   }
   manifest.finish();
+  fault_point("save.manifest_flushed");
   return saved;
 }
 
@@ -156,6 +162,7 @@ bool Store::load(int manifest_fd) {
   for (u64 now = wall_ns(); manifest.read_row(value, on_disk);) {
     if (value.fields.size > max_value_bytes() || (value.fields.expires_ns && value.fields.expires_ns <= now)) continue;
     table_.adopt_stub(value, on_disk, stamps.of(table_.totals().keys));
+    fault_point("load.row_adopted");
   }
   return !manifest.is_damaged();
 }

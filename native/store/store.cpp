@@ -40,8 +40,10 @@ Store::Store(int fd, DiskTerms disk)
       reservation.bytes = 0;
     }
   }
+  fault_point("recover.reservations_kept");
   bool knows_disk = disk.id && disk.id == file.control().disk_id;
   table_.recover(knows_disk);
+  fault_point("recover.index_rebuilt");
   if (!knows_disk) file.control().disk_id = disk.fresh_id;
   std::memset(static_cast<void*>(file.shared().counters), 0, sizeof(Shared::counters));
 }
@@ -123,6 +125,7 @@ Grant Store::commit(u32 writer, std::span<const Item> items, PutTerms terms, u64
   // unpublished.
   for (ChainCutter reserved(free_, let_go(writer)); const Item& item : items) {
     u64 number = &item - items.data();
+    fault_point("commit.reservation_forgotten");
     look_ahead(file, items, number);
     auto record = reserved.cut(record_bytes(item.name.size(), item.size));
     __builtin_prefetch(file.arena() + reserved.next_offset(), 1);  // where the next name goes
@@ -137,6 +140,7 @@ Grant Store::commit(u32 writer, std::span<const Item> items, PutTerms terms, u64
   wake_spiller();
   file.shared().counters[terms.via].puts += puts;
   file.shared().counters[terms.via].written_bytes += written;
+  fault_point("commit.all_published");
 
   u64 cap = advance_cap(file.shape);
   if (next_bytes == 0 || next_bytes > cap - std::min(cap, advance_bytes_)) return {};
@@ -281,9 +285,12 @@ bool Store::make_room(u64 bytes, u64 own_keys, bool in_advance) {
 Grant Store::grant(u32 writer, u64 bytes, u64 own_keys, bool in_advance) {
   if (!make_room(bytes, own_keys, in_advance)) return {};
   Chain extents = take_linked(file, free_, bytes);
+  fault_point("reserve.room_made");
   Reservation& reservation = file.control().writers[writer];
   reservation.first = extents.front();
+  fault_point("reserve.half_recorded");
   reservation.bytes = bytes;
+  fault_point("reserve.recorded");
   Grant granted{extents.front(), bytes};
   hold(writer, std::move(extents), bytes, in_advance);
   return granted;

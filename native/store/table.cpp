@@ -17,6 +17,7 @@ Table::Table(const MemoryFile& file, FreeSpace& free, u64 disk_bytes)
 
 void Table::recover(bool trusts_stubs) {
   for (u32 number = 0; number < file_.shape.buckets(); ++number) file_.bucket(number).passed.store(0, kRelaxed);
+  fault_point("recover.counts_cleared");
   for (u32 number = 0; number < file_.shape.buckets(); ++number) {
     for (u8 word = 0; word < Bucket::kWidth; ++word) {
       auto& place = file_.bucket(number).words[word];
@@ -28,6 +29,7 @@ void Table::recover(bool trusts_stubs) {
     file_.entry(slot).version.store(0, kRelaxed);
     if (slot < records_.size()) free_slots_.push_back(slot);
   }
+  fault_point("recover.slots_cleared");
   // A put may have been killed between its publish and its eviction, and values may have been waiting for the disk.
   evict_to_limits(wall_ns(), 0);
 }
@@ -57,12 +59,14 @@ bool Table::adopt(u32 bucket, u8 word, bool trusts_stubs) {
   count_passed(records_[slot], +1);
   auto& last_version = file_.control().last_version;
   if (entry.version > last_version) last_version = entry.version.load();
+  fault_point("recover.entry_adopted");
   return true;
 }
 
 void Table::publish(const Item& item, std::span<const Extent> extents, u64 stamp, u64 expires_ns, u64 now,
                     u64 own_keys) {
   write_to_chain(file_, extents, item.name);
+  fault_point("commit.name_written");
   auto old = find(file_, item);
   EntryFields fields{.size = item.size,
                      .expires_ns = expires_ns,
@@ -71,6 +75,7 @@ void Table::publish(const Item& item, std::span<const Extent> extents, u64 stamp
                      .name_bytes = u16(item.name.size()),
                      .tier = kMemoryTier};
   insert(fields, extents, stamp, old ? std::optional(old->slot) : std::nullopt, now);
+  fault_point("commit.not_yet_within_limits");
   evict_to_limits(now, own_keys);
 }
 
@@ -86,8 +91,10 @@ u32 Table::insert(EntryFields fields, std::span<const Extent> extents, u64 stamp
   fields.check = fields.computed_check();
   u64 version = file_.control().last_version.load(kRelaxed) + 1;
   file_.control().last_version.store(version, kRelaxed);
+  fault_point("insert.version_taken");
   file_.entry(slot).fields = fields;
   file_.entry(slot).version.store(version, kRelease);
+  fault_point("insert.entry_filled");
   Hint& hint = file_.hint(slot);
   hint.stamp.store(stamp, kRelaxed);
   hint.leased_until.store(old ? file_.hint(*old).leased_until.load(kRelaxed) : 0, kRelaxed);
@@ -103,8 +110,10 @@ u32 Table::insert(EntryFields fields, std::span<const Extent> extents, u64 stamp
       if (++record.word == Bucket::kWidth) record.word = 0, record.bucket = next_bucket(file_.shape, record.bucket);
     }
     count_passed(record, +1);
+    fault_point("insert.place_counted");
   }
   file_.bucket(record.bucket).words[record.word].store(index_word(fields.hash, slot), kRelease);
+  fault_point("insert.published");
   if (old) retire(*old, now);
   return slot;
 }
@@ -152,6 +161,7 @@ bool Table::evict_any(u64 now, u64 own_keys) {
 bool Table::drop(std::optional<u32> slot, u64& count) {
   if (!slot) return false;
   unpublish(*slot);
+  fault_point("evict.unpublished");
   untrack(*slot);
   release(*slot);
   ++count;
@@ -248,6 +258,7 @@ void Table::count_passed(const Record& record, int change) {
 void Table::unpublish(u32 slot) {
   const Record& record = records_[slot];
   file_.bucket(record.bucket).words[record.word].store(0, kRelease);
+  fault_point("remove.unpublished");
   count_passed(record, -1);
 }
 
@@ -266,6 +277,7 @@ void Table::retire(u32 slot, u64 now) {
 void Table::release(u32 slot) {
   file_.entry(slot).version.store(0, kRelease);
   std::atomic_thread_fence(kRelease);
+  fault_point("release.version_cleared");
   give_chain(free_, in_arena_.get(slot));
   in_arena_.erase(slot);
   free_slots_.push_back(slot);

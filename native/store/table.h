@@ -9,6 +9,7 @@
 // and whatever removes or replaces it does so for both tiers.
 #pragma once
 
+#include "fault_point.h"
 #include "store/chain.h"
 #include "store/eviction.h"
 

@@ -115,6 +115,7 @@ bool Table::publish_stub(Listed value, std::span<const Extent> on_disk, u64 stam
   value.name.resize(padded(value.name.size()));
   if (!on_disk.empty()) value.name.append(reinterpret_cast<const char*>(on_disk.data()), on_disk.size_bytes());
   write_to_chain(file_, stub, value.name);
+  fault_point("spill.stub_written");
   value.fields.tier = kDiskTier, value.fields.disk_extents = on_disk.size();
   // A slow reader's hold would keep the old slot, and there may be no other to spare.
   if (old && totals_.keys + retired_.size() == shape.max_keys) file_.hint(*old).reading_until = 0;
