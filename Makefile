@@ -6,7 +6,7 @@ CXX_FILES := $(shell find native tests -name '*.cpp' -o -name '*.h')
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test test-services test-engines test-faults lint format bench bench-ucx test-arm clean
+.PHONY: run test test-services test-engines test-faults test-install soak dist lint format bench bench-ucx test-arm clean
 
 run: $(VENV)/built ## Two processes share a model's KV. ARGS="--model NAME" picks another model.
 	@$(BIN)/python examples/prefix_reuse.py $(ARGS)
@@ -23,6 +23,16 @@ test-engines: ## Real vLLM, SGLang, LMCache and AIBrix: 4 GB and about half an h
 
 test-faults: $(VENV)/built ## Kills, freezes and fuzzing. Needs etcd and PostgreSQL. Set CAMPAIGN_SEED and CAMPAIGN_SCALE.
 	$(BIN)/python -m pytest -m campaign --capture no tests/campaign $(ARGS)
+
+test-install: $(VENV)/built ## Builds HEAD's packages, and uses them as another user. Needs root, micromamba and what .ci/run installs.
+	$(BIN)/python -m pytest -m install --verbose tests/install $(ARGS)
+
+soak: $(VENV)/built ## Fails unless memory and descriptors stay flat for 30 minutes.
+	$(BIN)/python benchmarks/soak.py $(ARGS)
+
+dist: $(VENV)/installed ## An sdist, and a wheel for this host, in dist/.
+	$(PIP) build
+	$(BIN)/python -m build
 
 lint: $(VENV)/built
 	$(BIN)/ruff check .
@@ -61,7 +71,7 @@ test-arm: ## The copy kernels under emulation. Needs Debian's g++-aarch64-linux-
 	qemu-aarch64 build/kernels-aarch64
 
 clean:
-	rm -rf $(VENV) build
+	rm -rf $(VENV) build dist
 
 build/ucx:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge ucx=1.22

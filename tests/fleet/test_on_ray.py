@@ -1,29 +1,16 @@
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import tensorway
+from offline import run_ray_tests
 from support import Program
 
 
 @pytest.mark.services
 @pytest.mark.timeout(600)
 def test_one_call_starts_a_node_on_each_host_of_a_real_ray_cluster(tmp_path):
-    # Ray looks for cloud metadata unless this file says that it runs on none.
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    environment |= {"HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0"}
-    environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
-    # It has only loopback, and every process of the cluster ends with the namespace's first.
-    isolated = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
-    tests = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--noconftest", "--timeout=400"]
-    tests += [f"--basetemp={tmp_path}/inner", Path(__file__).with_name("ray_hosts.py")]
-    command = [*isolated, "sh", "-c", 'ip link set lo up && "$@" 2>&1; exit $?', "sh", *tests]
-    result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=False)
-    assert result.returncode == 0, result.stdout
+    run_ray_tests(Path(__file__).with_name("ray_hosts.py"), tmp_path)
 
 
 @pytest.mark.parametrize(
