@@ -18,6 +18,7 @@ from cache_peers.figures import Figure
 from cache_peers.install import install
 from cache_peers.site import SWEEP_BYTES
 
+from tensorway import memfd
 from tensorway.bench.cache import Shape
 from tensorway.cli.bench.record import record_figures
 from tensorway.units import KIB, MIB, parse_size
@@ -50,7 +51,7 @@ def make_buffers(data_bytes: int) -> Iterator[Path]:
     """The sources, the destinations and some zeros, which the subjects' processes share."""
     # Of a prime length, so that neighbouring values differ.
     pattern = os.urandom(4_194_301)
-    with os.fdopen(os.memfd_create("buffers"), "wb") as file:
+    with os.fdopen(memfd.create("buffers"), "wb") as file:
         while left := 2 * data_bytes - file.tell():
             file.write(pattern[:left])
         file.write(bytes(SWEEP_BYTES))

@@ -47,7 +47,7 @@ class Newcomer:
         return result.stdout
 
     def python(self, version):
-        """From conda-forge, since root's own may be closed to others."""
+        """From conda-forge, since root's own may be closed to others. Like many users', it lacks some of `os`."""
         prefix = self.home / f"python{version}"
         if not prefix.exists():
             create = ["micromamba", "create", "--yes", "--quiet", "--prefix", prefix, "--channel", "conda-forge"]

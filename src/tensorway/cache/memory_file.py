@@ -10,7 +10,7 @@ import struct
 from pathlib import Path
 from typing import Self
 
-from tensorway import _native, host
+from tensorway import _native, host, memfd
 from tensorway.cache import sizing
 from tensorway.cache.sizing import Shape
 from tensorway.errors import NodeError, VersionError
@@ -36,7 +36,7 @@ class MemoryFile:
     def anonymous(cls, memory_bytes: int | None, max_keys: int | None) -> Self:
         """A file with no name, which needs no /dev/shm and cannot outlive the processes that use it."""
         shape = _fitting_shape(memory_bytes, max_keys, 0, None)
-        file = cls(os.memfd_create("tensorway"), shape, None)
+        file = cls(memfd.create("tensorway"), shape, None)
         file._allocate()
         return file
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from tensorway import memfd
 from tensorway.errors import UsageError
 from tensorway.net.acceptor import Guest
 from tensorway.node.sync_tally import Tally
@@ -31,7 +32,7 @@ def check_folders(folders: Sequence[Path]) -> list[str]:
 class SyncService:
     def __init__(self, folders: Sequence[str]) -> None:
         self._folders = folders
-        self._tally = Tally(os.memfd_create("tensorway-sync"))
+        self._tally = Tally(memfd.create("tensorway-sync"))
         self._host: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         if folders:
             self._start_host()

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from tensorway import memfd
 from tensorway.errors import UnavailableError
 from tensorway.net import dial
 from tensorway.net.address import parse_address
@@ -76,7 +77,7 @@ def ask_over_ssh(location: Location, request: Open, *, interactive: bool) -> tup
     options = request.options
     command = [*(options.ssh or [b"ssh"]), os.fsencode(location.host), options.remote_command + b" sync --agent"]
     near, far = socket.socketpair()
-    with near, far, os.fdopen(os.memfd_create("ssh-errors"), "rb") as complaints:
+    with near, far, os.fdopen(memfd.create("ssh-errors"), "rb") as complaints:
         try:
             process = subprocess.Popen(
                 command,
