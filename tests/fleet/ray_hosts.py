@@ -47,7 +47,7 @@ def command_lines():
 
 
 def running():
-    return sum("-m tensorway.node.ray_host" in line for line in command_lines())
+    return sum("-m tensorway.node.child" in line for line in command_lines())
 
 
 def on_other(work):

@@ -1,12 +1,11 @@
-import os
 import socket
-from pathlib import Path
 
 import psutil
 import pytest
 
 import tensorway
 from support import MIB, Program, eventually
+from tensorway.settings import default_state_dir
 
 
 def refuses(address):
@@ -15,7 +14,7 @@ def refuses(address):
 
 
 def test_another_process_needs_only_the_address_and_nothing_is_left(home):
-    before = set(Path("/dev/shm").glob(f"tensorway-{os.geteuid()}-*")), psutil.Process().children()
+    before = psutil.Process().children()
     with tensorway.local_node(memory="8MiB") as node, tensorway.connect(node.address) as cache:
         cache.put(["k"], [b"v"])
         with Program("c = tensorway.connect(sys.argv[1]); print(c.transport, c.get(['k']))", node.address) as other:
@@ -23,7 +22,8 @@ def test_another_process_needs_only_the_address_and_nothing_is_left(home):
         assert cache.stats()["capacity_bytes"] == 8 * MIB
     node.close()
     assert refuses(node.address)
-    assert (set(Path("/dev/shm").glob(f"tensorway-{os.geteuid()}-*")), psutil.Process().children()) == before
+    assert psutil.Process().children() == before
+    assert not default_state_dir(node.address.split(":")[1]).exists()
     assert [path.name for path in home.iterdir()] == ["token"]
 
 
@@ -69,3 +69,9 @@ def test_it_serves_though_only_its_address_is_kept():
     """
     with Program(source) as program:
         assert program.read() == "Results(OK)"
+
+
+def test_any_of_our_errors_in_the_nodes_process_reaches_the_caller(monkeypatch, tmp_path):
+    monkeypatch.setenv("TENSORWAY_UCX_DIR", str(tmp_path))
+    with pytest.raises(tensorway.ucx.UcxError, match="TENSORWAY_UCX_DIR"):
+        tensorway.LocalNode(MIB, None, ucx=True)

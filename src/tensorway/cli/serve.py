@@ -9,7 +9,8 @@ from tensorway import settings
 from tensorway.cluster.address import parse_etcd_address
 from tensorway.errors import UsageError
 from tensorway.net.address import Address, parse_address
-from tensorway.node.server import DEFAULT_GRACE_SECONDS, NodeOptions, run_node
+from tensorway.node.options import DEFAULT_GRACE_SECONDS, NodeOptions
+from tensorway.node.server import run_node
 from tensorway.units import parse_size
 
 MAX_GRACE_SECONDS = 86_400
@@ -94,7 +95,14 @@ def serve(
         ),
     ] = None,
 ) -> None:
-    """Run a node, until SIGTERM or Ctrl-C."""
+    """Run a node, until SIGTERM or Ctrl-C.
+
+    \b
+    Examples:
+      tensorway serve --memory 16GiB
+      tensorway serve --listen 10.0.0.5:7411 --allow-path /data
+      tensorway serve --disk /nvme/tensorway --disk-size 1TiB --keep-memory
+    """
     for flag, folders in (("--state-dir", [state_dir]), ("--allow-path", allow_path or []), ("--disk", [disk])):
         if "" in folders:
             raise UsageError(f"{flag} is empty. Give it a folder, or leave it out.")

@@ -1,7 +1,6 @@
 """The secret that a node and its clients share."""
 
 import codecs
-import contextlib
 import os
 import stat
 from pathlib import Path
@@ -31,11 +30,13 @@ def find_token() -> str:
 
 def ensure_token() -> str:
     """For a node: the token, which is made first if there is none."""
+    import logging  # Slow to import, and only a node comes here.
+
     if not settings.variable("TOKEN"):
         path = token_file()
         try:
-            if not path.exists():
-                _create(path)
+            if not path.exists() and create_token_file(path, os.urandom(32).hex()):
+                logging.getLogger(__name__).info("Made a token in %s. Clients on other hosts need a copy.", path)
             elif not settings.variable("TOKEN_FILE") and is_exposed(path):
                 path.chmod(0o600)
         except OSError as error:
@@ -69,19 +70,19 @@ def read_token(path: str | Path) -> str:
     return token
 
 
-def _create(path: Path) -> None:
-    import logging  # Slow to import, and only a node comes here.
-
+def create_token_file(path: Path, token: str) -> bool:
+    """False if another process made it first, which is then left as it is."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
     try:
-        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            file.write(os.urandom(32).hex() + "\n")
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(os.fsencode(token) + b"\n")
             file.flush()
             os.fsync(file.fileno())
-        # Unlike a rename, a link fails if another node got there first, on NFS too.
-        with contextlib.suppress(FileExistsError):
-            path.hardlink_to(draft)
-            logging.getLogger(__name__).info("Made a token in %s. Clients on other hosts need a copy.", path)
+        # Unlike a rename, a link fails if the name is taken, on NFS too.
+        path.hardlink_to(draft)
+    except FileExistsError:
+        return False
     finally:
         draft.unlink(missing_ok=True)
+    return True

@@ -15,8 +15,8 @@ from tensorway.cluster.address import parse_etcd_address
 from tensorway.errors import MissingExtraError, NodeError, TensorwayError, UsageError
 from tensorway.net.address import Address
 from tensorway.net.token import ensure_token
+from tensorway.node.options import NodeOptions
 from tensorway.node.ray_host import STOP_SECONDS, Host
-from tensorway.node.server import NodeOptions
 from tensorway.units import check_seconds, parse_size
 
 

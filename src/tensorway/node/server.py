@@ -9,8 +9,6 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tensorway import _native, host, settings
@@ -19,39 +17,20 @@ from tensorway.cache.disk import DiskTier
 from tensorway.cache.memory_file import MemoryFile
 from tensorway.cache.messages import SOCKET_NAME
 from tensorway.cache.service import CacheService
-from tensorway.cluster.address import EtcdAddress, is_loopback
+from tensorway.cluster.address import is_loopback
 from tensorway.errors import NodeError, UsageError
 from tensorway.net import sockets
 from tensorway.net.acceptor import MAX_STRANGERS, Acceptor, Guest
 from tensorway.net.address import Address, is_wildcard
 from tensorway.net.token import ensure_token
 from tensorway.node import state_dir, sync_service
+from tensorway.node.options import NodeOptions
 from tensorway.units import format_size
 
 if TYPE_CHECKING:
     from tensorway.cluster.membership import Membership
 
-DEFAULT_GRACE_SECONDS = 30.0
-
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, kw_only=True)
-class NodeOptions:
-    listen: Address
-    memory_bytes: int | None = None
-    max_keys: int | None = None
-    state_dir: Path | None = None
-    keep_memory: bool = False
-    allow_paths: Sequence[Path] = ()
-    ucx: bool = False
-    disk: tuple[Path, int] | None = None  # the folder, and its size
-    cluster: EtcdAddress | None = None
-    advertise: Address | None = None
-    grace: float = DEFAULT_GRACE_SECONDS
-    metrics_listen: Address | None = None
-    # Nothing of it has a name in the file system, so nothing can be left behind.
-    private: bool = False
 
 
 def run_node(options: NodeOptions, on_ready: Callable[[Address], None], *, stop_fds: Sequence[int] = ()) -> None:
