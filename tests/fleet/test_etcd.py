@@ -11,6 +11,7 @@ import tensorway
 from etcd_server import Etcd, free_port
 from support import KIB, Program, eventually, present, run
 from tensorway import Status
+from tensorway.cluster.registry import Registry
 
 pytestmark = pytest.mark.services
 KEYS = [f"k{number}" for number in range(600)]
@@ -374,3 +375,16 @@ def test_tls_with_a_client_certificate(start_node, tmp_path, monkeypatch):
         start_node("--cluster", etcd.address)
         with tensorway.connect(etcd.address) as cache:
             assert cache.put(["k"], [b"v"]).ok
+
+
+def test_closing_a_client_ends_its_watch_without_waiting_for_it(etcd, join, monkeypatch):
+    def watchers():
+        return {thread for thread in threading.enumerate() if thread.name == "tensorway-watch"}
+
+    join()
+    monkeypatch.setattr(Registry.await_change, "__defaults__", (3600,))
+    others = watchers()
+    with tensorway.connect(etcd.address, timeout=20) as cache:
+        put_all(cache, b"value")
+        [watcher] = watchers() - others
+    assert eventually(lambda: not watcher.is_alive())

@@ -111,10 +111,13 @@ class ClusterLink:
             self._closed = True
             for link in self._links.values():
                 link.close()
+            if self._watched:
+                self._watched.interrupt()
 
     def forget_parent(self) -> None:
         self._changing = threading.Lock()
         self._needs_watcher = self._etcd is not None
+        self._watched: Registry | None = None
 
     def _until_placed(self, attempt: Callable[[_Map], list[Result | Exception]]) -> list[Result | Exception]:
         if self._closed:
@@ -254,7 +257,8 @@ class ClusterLink:
     def _start_watcher(self) -> None:
         with self._changing:
             if self._needs_watcher:
-                arguments = (weakref.ref(self), self._new_registry())
+                self._watched = self._new_registry()
+                arguments = (weakref.ref(self), self._watched)
                 threading.Thread(target=_watch, args=arguments, name="tensorway-watch", daemon=True).start()
                 self._needs_watcher = False
 

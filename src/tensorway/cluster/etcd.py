@@ -42,6 +42,8 @@ class Etcd:
             Etcd3Client(host, port, "https" if ca or cert else "http", ca, key, cert, timeout, "/v3/")
             for host, port in address.endpoints
         ]
+        self._is_interrupted = False
+        self._waiting: requests.Response | None = None
         for client in self._clients:
             client.session.trust_env = False  # A proxy for the internet is no way to etcd.
             # An etcd member that is cut off from the others would otherwise keep a watch silent.
@@ -65,13 +67,24 @@ class Etcd:
                 if first.get("canceled") or not first.get("created") or int(first["header"]["revision"]) < revision:
                     time.sleep(0.05)  # If it is refused every time, its caller must not spin.
                     return True
+                self._waiting = stream
                 try:
-                    next(lines, None)
+                    if not self._is_interrupted:
+                        next(lines, None)
                 except requests.RequestException as error:
                     return "timed out" not in str(error)
+                finally:
+                    self._waiting = None
                 return True
 
         return self._attempt(watch)
+
+    def interrupt(self) -> None:
+        """Has await_change return at once, from now on. Any thread may call this."""
+        self._is_interrupted = True
+        if (stream := self._waiting) is not None:
+            with contextlib.suppress(OSError, ValueError, RuntimeError):  # It has just ended.
+                stream.raw.shutdown()
 
     def close(self) -> None:
         for client in self._clients:

@@ -90,6 +90,10 @@ class Registry:
     def revoke(self, lease: str) -> None:
         self._etcd.post("/lease/revoke", {"ID": lease})
 
+    def interrupt(self) -> None:
+        """Has await_change return at once, from now on. Any thread may call this."""
+        self._etcd.interrupt()
+
     def close(self) -> None:
         self._etcd.close()
 
