@@ -1,6 +1,5 @@
 import contextlib
 import itertools
-import json
 import os
 import sys
 from collections.abc import Iterable
@@ -12,7 +11,7 @@ from tensorway.cache.client import Cache, connect, encode_namespace
 from tensorway.cache.messages import Listed
 from tensorway.cache.nodes import list_entries, reach
 from tensorway.cache.results import Status
-from tensorway.cli.common import AddressOption, JsonOption, print_json
+from tensorway.cli.common import AddressOption, JsonOption, counted, print_json, print_json_array
 from tensorway.errors import UnavailableError, UsageError
 from tensorway.units import format_size
 
@@ -23,7 +22,7 @@ NamespaceOption = Annotated[str, typer.Option("--namespace", "-n", metavar="NAME
 
 @app.command()
 def ls(
-    prefix: Annotated[str, typer.Argument(help="Only the keys that start with this.")] = "",
+    prefix: Annotated[str, typer.Argument(metavar="PREFIX", help="Only the keys that start with this.")] = "",
     namespace: Annotated[
         str | None, typer.Option("--namespace", "-n", metavar="NAME", help="Default: every namespace.")
     ] = None,
@@ -31,25 +30,35 @@ def ls(
     address: AddressOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List keys, in no particular order. One that is not plain text is shown in hex, for `rm --hex`."""
+    """List keys, in no particular order. One that is not plain text is shown in hex, for `rm --hex`.
+
+    \b
+    Example:
+      tensorway cache ls kv1/ --limit 20
+    """
     with contextlib.closing(reach(address, transport="tcp")) as nodes:
         start, space = os.fsencode(prefix), None if namespace is None else encode_namespace(namespace)
         entries = itertools.islice(
             (entry for entry in list_entries(nodes, space) if entry.key.startswith(start)),
             limit and min(limit, sys.maxsize),
         )
-        _print_as_json(entries) if as_json else _print_as_rows(entries)
+        print_json_array(map(_as_json, entries)) if as_json else _print_as_rows(entries)
 
 
 @app.command()
 def rm(
-    keys: Annotated[list[str], typer.Argument(metavar="KEY...")],
+    keys: Annotated[list[str], typer.Argument(metavar="KEY", help="As `cache ls` shows them.")],
     namespace: NamespaceOption = "",
     in_hex: Annotated[bool, typer.Option("--hex", help="The keys are written in hex.")] = False,
     address: AddressOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Remove keys. Exits 1 if one was not there."""
+    """Remove keys. Exits 1 if one was not there.
+
+    \b
+    Example:
+      tensorway cache rm block-0 block-1 --namespace llama
+    """
     try:
         names = [bytes.fromhex(key.removeprefix("hex:")) if in_hex else os.fsencode(key) for key in keys]
     except ValueError:
@@ -74,7 +83,12 @@ def clear(
     address: AddressOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Remove every key of one namespace, or of all."""
+    """Remove every key of one namespace, or of all.
+
+    \b
+    Example:
+      tensorway cache clear --namespace llama
+    """
     if every and namespace:
         raise UsageError("--all and --namespace contradict each other. Pass one of them.")
     with contextlib.closing(reach(address, transport="tcp")) as nodes:
@@ -86,7 +100,7 @@ def _report_removed(count: int, as_json: bool, **more: object) -> None:
     if as_json:
         print_json({"removed": count, **more})
     else:
-        print(f"removed {count:,} {'key' if count == 1 else 'keys'}")
+        print(f"removed {counted(count, 'key')}")
 
 
 def _as_text(key: bytes) -> str | None:
@@ -109,16 +123,6 @@ def _print_as_rows(entries: Iterable[Listed]) -> None:
         print(f"{format_size(entry.size):>10}  {ttl:>8}  {namespace:<16}  {key}")
 
 
-def _print_as_json(entries: Iterable[Listed]) -> None:
-    """One array, written as the entries come, since there may be millions."""
-    print("[", end="")
-    for number, entry in enumerate(entries):
-        row = {
-            "namespace": entry.namespace.decode(),
-            "key": _as_text(entry.key),
-            "key_hex": entry.key.hex(),
-            "size": entry.size,
-            "ttl": entry.ttl,
-        }
-        print("," if number else "", json.dumps(row), sep="\n  ", end="")
-    print("\n]")
+def _as_json(entry: Listed) -> dict[str, object]:
+    names = {"namespace": entry.namespace.decode(), "key": _as_text(entry.key), "key_hex": entry.key.hex()}
+    return {**names, "size": entry.size, "ttl": entry.ttl}

@@ -2,7 +2,7 @@
 
 import importlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 import typer
@@ -16,6 +16,7 @@ AddressOption = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+RoundsOption = Annotated[int, typer.Option(min=1, max=100_000, metavar="COUNT", help="Timed rounds.")]
 
 
 def add_commands(app: typer.Typer, package: str, names: Sequence[str], *, wanted: Sequence[str]) -> None:
@@ -30,6 +31,18 @@ def add_commands(app: typer.Typer, package: str, names: Sequence[str], *, wanted
 
 def print_json(result: object) -> None:
     print(json.dumps(result, indent=2))
+
+
+def print_json_array(rows: Iterable[object]) -> None:
+    """As they come, since there may be millions."""
+    print("[", end="")
+    for number, row in enumerate(rows):
+        print("," if number else "", json.dumps(row), sep="\n  ", end="")
+    print("\n]")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def print_table(rows: Sequence[Sequence[str]], *, text_columns: int = 1) -> None:

@@ -31,7 +31,12 @@ class Finding(NamedTuple):
 
 
 def doctor(address: AddressOption = None, as_json: JsonOption = False) -> None:
-    """Check this host, the token and the node. Each fault comes with its remedy. Exits 1 if a check fails."""
+    """Check this host, the token and the node. Each fault comes with its remedy. Exits 1 if a check fails.
+
+    \b
+    Example:
+      tensorway doctor --address gpu-2:7411
+    """
     if address is not None:
         parse_cache_address(address)
     findings = [_shared_memory(), *_abandoned_memory(), _cpu(), _token(), *_ucx(), *_node(address)]

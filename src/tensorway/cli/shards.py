@@ -1,7 +1,6 @@
 import contextlib
 import dataclasses
 import itertools
-import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tensorway.cli.common import JsonOption, print_json, print_table
+from tensorway.cli.common import JsonOption, counted, print_json, print_json_array, print_table
 from tensorway.units import format_size, parse_size
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 app = typer.Typer(no_args_is_help=True, help="Pack, index, check and list WebDataset tars.")
 
 Sources = Annotated[
-    list[str], typer.Argument(metavar="SOURCE...", help="Files, folders, globs, brace patterns or fsspec URLs.")
+    list[str], typer.Argument(metavar="SOURCE", help="Files, folders, globs, brace patterns or fsspec URLs.")
 ]
 IndexDirOption = Annotated[
     Path | None,
@@ -33,8 +32,8 @@ def _example(arguments: str) -> str:
 
 @app.command(epilog=_example("pack images/ shards/ --prefix train --max-bytes 256MiB"))
 def pack(
-    folder: Annotated[Path, typer.Argument(help="Holds files named KEY.SUFFIX, at any depth.")],
-    output: Annotated[Path, typer.Argument(help="The folder for the shards.")],
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Holds files named KEY.SUFFIX, at any depth.")],
+    output: Annotated[Path, typer.Argument(metavar="OUTPUT", help="The folder for the shards.")],
     prefix: Annotated[str, typer.Option(metavar="NAME", help="Shards are named PREFIX-000000.tar.")] = "shard",
     max_bytes: Annotated[str, typer.Option(metavar="SIZE", help="The size of a shard, at most.")] = "1GiB",
     max_samples: Annotated[
@@ -50,7 +49,7 @@ def pack(
     listing = list_folder(folder, output=output)
     if listing.ignored:
         print(
-            f"note: {_count(len(listing.ignored), 'file')} not in any sample, such as {listing.ignored[0]!r}",
+            f"note: {counted(len(listing.ignored), 'file')} not in any sample, such as {listing.ignored[0]!r}",
             file=sys.stderr,
         )
     for key, files in listing.samples.items():
@@ -70,7 +69,7 @@ def pack(
             {"samples": samples, "bytes": size, "shards": list(map(str, writer.paths)), "ignored": listing.ignored}
         )
     else:
-        print(f"packed {_count(samples, 'sample')} into {_count(len(writer.paths), 'shard')}, {format_size(size)}")
+        print(f"packed {counted(samples, 'sample')} into {counted(len(writer.paths), 'shard')}, {format_size(size)}")
 
 
 @app.command(epilog=_example("index 'data/train-{000..127}.tar'"))
@@ -88,7 +87,7 @@ def index(
             [{**_summary(shard), "index": str(shard.contents.path), "built": shard.was_scanned} for shard in shards]
         )
     else:
-        totals = f"{_count(len(shards), 'shard')}, {_count(samples, 'sample')}"
+        totals = f"{counted(len(shards), 'shard')}, {counted(samples, 'sample')}"
         print(f"{totals}: {built:,} indexed, {len(shards) - built:,} up to date")
 
 
@@ -107,12 +106,12 @@ def check(sources: Sources, index_dir: IndexDirOption = None, as_json: JsonOptio
                 print(f"error: {_printable(problem)}", file=sys.stderr)
             advance()
     if bare := sum(not verdict.has_index and not verdict.problems for verdict in verdicts):
-        print(f"note: {_count(bare, 'shard')} without an index: only tar headers could be checked", file=sys.stderr)
+        print(f"note: {counted(bare, 'shard')} without an index: only tar headers could be checked", file=sys.stderr)
     damaged, samples = sum(bool(verdict.problems) for verdict in verdicts), sum(each.samples for each in verdicts)
     if as_json:
         print_json([dataclasses.asdict(verdict) for verdict in verdicts])
     else:
-        print(f"checked {_count(len(files), 'shard')}, {_count(samples, 'sample')}: {damaged or 'none'} damaged")
+        print(f"checked {counted(len(files), 'shard')}, {counted(samples, 'sample')}: {damaged or 'none'} damaged")
     if damaged:
         raise typer.Exit(1)
 
@@ -130,7 +129,7 @@ def ls(
     """List shards, with their samples' counts and suffixes. Builds missing indexes."""
     shards = _open(sources, index_dir)
     if samples:
-        _print_samples(itertools.islice(_samples(shards), limit), as_json)
+        (print_json_array if as_json else _print_samples)(itertools.islice(_samples(shards), limit))
         return
     summaries = [_summary(shard) for shard in shards]
     if as_json:
@@ -144,7 +143,7 @@ def ls(
         )
     total, size = (sum(each[name] for each in summaries) for name in ("samples", "bytes"))
     print_table(
-        [*rows, (f"total: {_count(len(shards), 'shard')}", "", f"{total:,}", format_size(size))], text_columns=2
+        [*rows, (f"total: {counted(len(shards), 'shard')}", "", f"{total:,}", format_size(size))], text_columns=2
     )
 
 
@@ -172,16 +171,11 @@ def _samples(shards: "Sequence[Shard]") -> Iterator[dict[str, Any]]:
             yield {"shard": shard.name, "key": key, "members": dict(members)}
 
 
-def _print_samples(samples: Iterator[dict[str, Any]], as_json: bool) -> None:
-    """As they come, since there may be millions."""
-    print("[" if as_json else "KEY\tMEMBERS\tSHARD\n", end="")
-    for number, sample in enumerate(samples):
-        if as_json:
-            print("," if number else "", json.dumps(sample), sep="\n  ", end="")
-        else:
-            members = ", ".join(f"{suffix} {format_size(size)}" for suffix, size in sample["members"].items())
-            print(*map(_printable, (sample["key"], members, sample["shard"])), sep="\t")
-    print("\n]\n" if as_json else "", end="")
+def _print_samples(samples: Iterator[dict[str, Any]]) -> None:
+    print("KEY\tMEMBERS\tSHARD")
+    for sample in samples:
+        members = ", ".join(f"{suffix} {format_size(size)}" for suffix, size in sample["members"].items())
+        print(*map(_printable, (sample["key"], members, sample["shard"])), sep="\t")
 
 
 @contextlib.contextmanager
@@ -202,7 +196,3 @@ def _printable(text: str) -> str:
     """Names come from other people's archives, and must not reach the terminal as control sequences."""
     encoding = sys.stdout.encoding or "utf-8"
     return (text if text.isprintable() else repr(text)).encode(encoding, "backslashreplace").decode(encoding)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -23,7 +23,13 @@ def status(
     interval: Annotated[float, typer.Option(metavar="SECONDS", help="The pause of --watch.")] = 2.0,
     as_json: JsonOption = False,
 ) -> None:
-    """Show how full a node or a cluster is, and how often it hits. Exits 1 if a node does not answer."""
+    """Show how full a node or a cluster is, and how often it hits. Exits 1 if a node does not answer.
+
+    \b
+    Examples:
+      tensorway status --watch
+      tensorway status --address etcd://10.0.0.1:2379/prod --json
+    """
     check_seconds(interval, name="--interval")
     logging.getLogger("tensorway.cache.link").setLevel(logging.ERROR)  # It names each node that is down by itself.
     with contextlib.closing(reach(address, transport="tcp")) as nodes:

@@ -30,7 +30,7 @@ def _serve(wanted: bool) -> None:
 
 def sync(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A folder or a file.")],
-    targets: Annotated[list[str], typer.Argument(metavar="TARGET...", help="Folders. Several relay to one another.")],
+    targets: Annotated[list[str], typer.Argument(metavar="TARGET", help="Folders. Several relay to one another.")],
     exclude: Annotated[
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Neither send nor delete these. As in .gitignore; repeatable."),

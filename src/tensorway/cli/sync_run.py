@@ -22,15 +22,12 @@ _VALUES = ("--exclude", "--max-size", "--ssh", "--remote-command", "--timeout")
 
 def run_if_plain(arguments: Sequence[str]) -> bool:
     """Runs a well-formed command line. False leaves it to Typer, which gives the help and words each mistake."""
-    try:
-        if list(arguments) == ["--agent"]:
-            agent.serve_standard_streams()
-        elif parsed := parse(arguments):
-            run(**parsed)
-        else:
-            return False
-    except KeyboardInterrupt:
-        sys.exit(130)
+    if list(arguments) == ["--agent"]:
+        agent.serve_standard_streams()
+    elif parsed := parse(arguments):
+        run(**parsed)
+    else:
+        return False
     gc.freeze()  # The exit then need not search every module for cycles.
     return True
 

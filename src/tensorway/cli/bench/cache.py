@@ -23,7 +23,7 @@ from tensorway.bench.cache import (
 from tensorway.cache.client import connect
 from tensorway.cache.sizing import MIN_MEMORY_BYTES
 from tensorway.cli.bench.record import RecordOption, record_figures
-from tensorway.cli.common import JsonOption, print_json, print_table
+from tensorway.cli.common import JsonOption, RoundsOption, print_json, print_table
 from tensorway.errors import UsageError
 from tensorway.node.local import LocalNode
 from tensorway.units import MIB, format_size, parse_size
@@ -38,7 +38,7 @@ def cache(
         str,
         typer.Option(metavar="SIZE", help="The working set. It is cold if it far exceeds the CPU's caches."),
     ] = "512MiB",
-    rounds: Annotated[int, typer.Option(min=1, metavar="COUNT", help="Timed rounds, after one to warm up.")] = 5,
+    rounds: RoundsOption = 5,
     transport: Annotated[
         str | None, typer.Option(metavar="shm|tcp|ucx", help="Default: shm where it works, and tcp.")
     ] = None,
@@ -61,7 +61,13 @@ def cache(
     record: RecordOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Time puts and gets beside memcpy, or replay a serving trace."""
+    """Time puts and gets beside memcpy, or replay a serving trace.
+
+    \b
+    Examples:
+      tensorway bench cache --batch 16x72KiB --transport shm
+      tensorway bench cache --trace trace.jsonl --blocks 10000
+    """
     if trace_file is None:
         if blocks:
             raise UsageError("--blocks sets the capacity for a trace. Pass --trace FILE too.")

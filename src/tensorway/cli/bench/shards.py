@@ -8,14 +8,14 @@ from typing import Annotated
 import typer
 
 from tensorway.cli.bench.record import RecordOption, record_figures
-from tensorway.cli.common import JsonOption, print_json, print_table
+from tensorway.cli.common import JsonOption, RoundsOption, print_json, print_table
 
 
 def shards(
     samples: Annotated[
         int, typer.Option(min=1, max=1_000_000, metavar="COUNT", help="Of 1 KiB. The other kinds have fewer.")
     ] = 20_000,
-    rounds: Annotated[int, typer.Option(min=1, metavar="COUNT", help="Timed rounds, after one to warm up.")] = 3,
+    rounds: RoundsOption = 3,
     folder: Annotated[
         Path | None,
         typer.Option("--dir", exists=True, file_okay=False, metavar="DIR", help="Default: the temporary folder."),
@@ -23,7 +23,12 @@ def shards(
     record: RecordOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Time packing and shuffled loading, beside webdataset if it is installed."""
+    """Time packing and shuffled loading, beside webdataset if it is installed.
+
+    \b
+    Example:
+      tensorway bench shards --samples 5000 --dir /data
+    """
     from tensorway.bench.shards import has_webdataset, measure
     from tensorway.shards.errors import import_extra
 

@@ -10,7 +10,7 @@ import typer
 from tensorway import host, settings
 from tensorway.bench import sync as bench
 from tensorway.cli.bench.record import RecordOption, record_figures
-from tensorway.cli.common import JsonOption, print_json, print_table
+from tensorway.cli.common import JsonOption, RoundsOption, print_json, print_table
 from tensorway.errors import UsageError
 from tensorway.units import MIB, format_size, parse_size
 
@@ -18,7 +18,7 @@ from tensorway.units import MIB, format_size, parse_size
 def sync(
     data: Annotated[str, typer.Option(metavar="SIZE", help="The size of the four large files together.")] = "1GiB",
     files: Annotated[int, typer.Option(min=1, metavar="COUNT", help="How many files of 4KiB.")] = 20_000,
-    rounds: Annotated[int, typer.Option(min=1, metavar="COUNT", help="Timed rounds, after one to warm up.")] = 5,
+    rounds: RoundsOption = 5,
     folder: Annotated[
         Path,
         typer.Option("--dir", metavar="DIR", exists=True, file_okay=False, help="Where the files go, and are removed."),

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tensorway.cli.bench.record import RecordOption, record_figures
-from tensorway.cli.common import JsonOption, print_json, print_table
+from tensorway.cli.common import JsonOption, RoundsOption, print_json, print_table
 from tensorway.errors import UsageError
 from tensorway.net.address import parse_address
 from tensorway.units import check_seconds, format_size, parse_size
@@ -17,8 +17,8 @@ def ucx(
         typer.Option(metavar="COUNTxSIZE", help="The pieces of one write. Repeatable. Default: 16x72KiB and 32x1MiB."),
     ] = None,
     data: Annotated[str, typer.Option(metavar="SIZE", help="The working set at each end.")] = "256MiB",
-    rounds: Annotated[int, typer.Option(min=1, metavar="COUNT", help="Timed rounds.")] = 5,
-    seconds: Annotated[float, typer.Option(help="The length of a round.")] = 0.5,
+    rounds: RoundsOption = 5,
+    seconds: Annotated[float, typer.Option("--seconds", metavar="SECONDS", help="The length of a round.")] = 0.5,
     depth: Annotated[int, typer.Option(min=1, max=4096, metavar="COUNT", help="Writes in flight.")] = 8,
     workers: Annotated[int, typer.Option(min=1, max=64, metavar="COUNT", help="Workers at each end.")] = 1,
     listen: Annotated[
@@ -28,10 +28,17 @@ def ucx(
         str | None,
         typer.Option(metavar="HOST:PORT", help="Write to a host that runs --listen. Default: a process on this one."),
     ] = None,
-    as_json: JsonOption = False,
     record: RecordOption = False,
+    as_json: JsonOption = False,
 ) -> None:
-    """Time the UCX pool's one-sided writes."""
+    """Time the UCX pool's one-sided writes.
+
+    \b
+    Examples:
+      tensorway bench ucx --batch 32x1MiB
+      tensorway bench ucx --listen 10.0.0.1:7412
+      tensorway bench ucx --target 10.0.0.1:7412
+    """
     from tensorway.bench import ucx as bench
     from tensorway.bench.cache import Shape
 

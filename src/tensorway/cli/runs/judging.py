@@ -32,9 +32,7 @@ class Better(enum.StrEnum):
 def check(
     ledger: "Ledger",
     where: dict[str, Any],
-    run: Annotated[
-        str | None, typer.Argument(metavar="[RUN]", help="Default: the newest that is not excluded.")
-    ] = None,
+    run: Annotated[str | None, typer.Argument(metavar="RUN", help="Default: the newest that is not excluded.")] = None,
     metric: MetricOption = None,
     max_drop: Annotated[
         str | None, option("SHARE", "How much worse the run may be. Default: 3%, or the series' noise if that is more.")

@@ -18,7 +18,7 @@ _SHOWN_CHARACTERS = 60
 def list_runs(
     ledger: "Ledger",
     where: dict[str, Any],
-    limit: Annotated[int, typer.Option(min=1, max=10**9, metavar="COUNT")] = 20,
+    limit: Annotated[int, typer.Option(min=1, max=10**9, metavar="COUNT", help="Stop after this many.")] = 20,
     as_json: JsonOption = False,
 ) -> None:
     """List runs, newest first."""
@@ -59,7 +59,7 @@ def show(ledger: "Ledger", run: RunArgument, as_json: JsonOption = False) -> Non
 def compare(
     ledger: "Ledger",
     old: Annotated[str, typer.Argument(metavar="OLD", help="A run's id, or the start of one.")],
-    new: Annotated[str, typer.Argument(metavar="NEW")],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="The run to set beside it.")],
     as_json: JsonOption = False,
 ) -> None:
     """Show what differs between two runs."""

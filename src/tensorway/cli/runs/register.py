@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer(no_args_is_help=True, help="Add or change an id that runs may name. Without an id, list them.")
 
-IdArgument = Annotated[str | None, typer.Argument(metavar="[ID]", help="Leave it out to list what is registered.")]
-Description = Annotated[str | None, option("TEXT")]
+IdArgument = Annotated[str | None, typer.Argument(metavar="ID", help="Leave it out to list what is registered.")]
+Description = Annotated[str | None, option("TEXT", "A note for people.")]
 SetOption = Annotated[list[str] | None, option("COLUMN=VALUE", "Any other column. Repeatable.", "--set")]
 
 
@@ -47,7 +47,7 @@ def hardware(
     ] = None,
     tflops: Annotated[float | None, option("NUMBER", "A chip's dense BF16 peak, which MFU needs.")] = None,
     memory: Annotated[float | None, option("GB", "Of one chip.")] = None,
-    chips_per_node: Annotated[int | None, option("COUNT")] = None,
+    chips_per_node: Annotated[int | None, option("COUNT", "How many chips one host has.")] = None,
     description: Description = None,
     field: SetOption = None,
     as_json: JsonOption = False,
@@ -99,7 +99,7 @@ def storage(
     ledger: "Ledger",
     key: IdArgument = None,
     product: Annotated[str | None, option("NAME", "Such as GCS or Lustre.")] = None,
-    config: Annotated[str | None, option("JSON")] = None,
+    config: Annotated[str | None, option("JSON", "Its settings.")] = None,
     description: Description = None,
     field: SetOption = None,
     as_json: JsonOption = False,

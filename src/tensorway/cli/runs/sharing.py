@@ -32,8 +32,10 @@ class Format(enum.StrEnum):
 def report(
     ledger: "Ledger",
     where: dict[str, Any],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path("runs.html"),
-    title: Annotated[str, typer.Option(metavar="TEXT")] = "Benchmark runs",
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The page to write.")] = Path(
+        "runs.html"
+    ),
+    title: Annotated[str, typer.Option(metavar="TEXT", help="The page's heading.")] = "Benchmark runs",
     min_change: MinChangeOption = "1%",
 ) -> None:
     """Write one HTML file of charts and runs. It needs no network."""

@@ -36,7 +36,7 @@ def record(
     tokens_per_second: Annotated[float | None, option("NUMBER", "Of all chips. Default: from the step time.")] = None,
     tflops: Annotated[float | None, option("NUMBER", "TFLOP/s of one chip.")] = None,
     e2e_time: Annotated[float | None, option("SECONDS", "The whole run.")] = None,
-    steps: Annotated[int | None, option("COUNT")] = None,
+    steps: Annotated[int | None, option("COUNT", "How many steps it ran.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Store one run, and print its id. It needs --model, --hardware, --software and --chips."""
