@@ -97,6 +97,7 @@ void bind_node(nb::module_& m) {
             return std::pair(self.file.control().membership.node_id, self.file.control().membership.revision);
           },
           [](Store& self, std::pair<u64, u64> terms) { self.file.control().membership = {terms.first, terms.second}; })
+      .def_prop_ro("has_served", [](Store& self) { return self.file.control().pulse.has_started(); })
       .def("start_pulse", [](Store& self) { self.file.control().pulse.start(); })
       .def("stop_pulse", [](Store& self) { self.file.control().pulse.stop(); })
       .def("serve_revision", &Store::serve_revision, "revision"_a, Released())

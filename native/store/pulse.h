@@ -31,6 +31,8 @@ class Pulse {
   }
   void stop() { pthread_mutex_unlock(&mutex_); }
 
+  // Whether any node has ever served from the file.
+  bool has_started() const { return life_ != 0; }
   // Differs for each node that has had the file. Zero if none is known to have it now.
   u64 life() const {
     u32 owner = word().load();

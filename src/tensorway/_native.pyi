@@ -155,6 +155,10 @@ class Store:
 
     @property
     def disk_id(self) -> int: ...
+    @property
+    def has_served(self) -> bool:
+        """Whether any node has started its pulse in this file."""
+
     def spill(self) -> int | None:
         """Writes evicted values to disk. Returns an errno to report, or None once it is stopped."""
 
