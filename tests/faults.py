@@ -6,7 +6,11 @@ import mmap
 import os
 import signal
 import socket
+import struct
 import threading
+
+from tensorway import _native
+from tensorway.cache.sizing import Shape
 
 _handlers = []
 
@@ -40,6 +44,24 @@ def flip_bit(path, marker):
         place = memory.find(marker)
         assert place >= 0
         memory[place + len(marker) // 2] ^= 1
+
+
+def memory_shape(path):
+    with path.open("rb") as file:
+        return Shape(*struct.unpack("<16xQQQ", file.read(40)))
+
+
+def memory_regions(path):
+    """Where each part of a memory file starts and ends, as native/store/layout.h has it."""
+    shape, buckets = memory_shape(path), 4096 + 24 * _native.MAX_WRITERS
+    entries, arena = buckets + 64 * (shape.max_keys // 4 + 1), _native.file_bytes(0, shape.max_keys)
+    hints = entries + 64 * (shape.max_keys + 1)
+    return {
+        "buckets": (buckets, entries),
+        "entries": (entries, hints),
+        "hints": (hints, arena),
+        "arena": (arena, arena + shape.arena_bytes),
+    }
 
 
 class Proxy:

@@ -194,7 +194,12 @@ std::optional<u32> Table::slot_at(u32 bucket, u8 word) const {
 
 std::optional<Table::Listed> Table::describe(u32 slot) const {
   Listed listed{{}, file_.entry(slot).fields};
-  if (!records_[slot].place || listed.fields.check != listed.fields.computed_check()) return {};
+  const Record& record = records_[slot];
+  if (!record.place || listed.fields.check != listed.fields.computed_check()) return {};
+  // Damage that hides it from reads has hidden it from puts and deletes too, so it must never be published anew.
+  if (!file_.entry(slot).version || file_.bucket(record.bucket).words[record.word] != index_word(record.hash, slot)) {
+    return {};
+  }
   Extent cursor = listed.fields.first;
   file_.walk(cursor, listed.fields.name_bytes, [&](u8* data, u64 size) { listed.name.append((char*)data, size); });
   if (listed.name.size() < sizeof(NameHeader) || crc32c(listed.name.data(), listed.name.size()) != listed.fields.hash) {
@@ -248,10 +253,11 @@ void Table::leave(u32 slot) {
   record.place = kNowhere;
 }
 
+// In steps of three, so that no flipped bit makes a count zero. Keys would be hidden from a delete, and return.
 void Table::count_passed(const Record& record, int change) {
   for (u64 at = home_bucket(file_.shape, record.hash); at != record.bucket; at = next_bucket(file_.shape, at)) {
     auto& passed = file_.bucket(at).passed;
-    passed.store(passed.load(kRelaxed) + change, kRelease);
+    passed.store(passed.load(kRelaxed) + 3 * change, kRelease);
   }
 }
 

@@ -2,14 +2,16 @@
 
 import contextlib
 import mmap
+import os
 import random
+import struct
 import threading
 import time
 
 import pytest
 
 import tensorway
-from faults import Gate, Proxy, flip_bit
+from faults import Gate, Proxy, flip_bit, memory_regions
 from support import KIB, MIB, Program, eventually, fill, value
 from tensorway import Status, _native
 
@@ -43,6 +45,37 @@ def test_a_damaged_key_is_never_taken_for_another(node, cache):
     cache.put([b"unique-key-0000"], [PAGE])
     flip_bit(node.memory_file, b"unique-key-0000")
     assert cache.get([b"unique-key-0000", b"unique-jey-0000"]) == [None, None]
+
+
+def test_no_flipped_bit_in_a_buckets_overflow_count_hides_a_key_from_a_delete(start_node):
+    node = start_node("--max-keys", 40, memory="1MiB")
+    start, end = memory_regions(node.memory_file)["buckets"]
+    with (
+        tensorway.connect(node.address, timeout=20) as cache,
+        node.memory_file.open("r+b") as file,
+        mmap.mmap(file.fileno(), 0) as memory,
+    ):
+        for number in range(10_000):
+            assert cache.put([f"{number}"], [b""]).ok
+            if counts := [place for place in range(start + 56, end, 64) if memory[place]]:
+                break
+        for bit in range(8):
+            memory[counts[0]] ^= 1 << bit
+            assert cache.exists([f"{number}"]).ok
+            memory[counts[0]] ^= 1 << bit
+
+
+@pytest.mark.parametrize("part", ["greeting", "offer"])
+def test_a_handshake_damaged_on_its_way_is_not_believed(node, part, monkeypatch):
+    """Another client id would escape the fence against late puts, and another capacity would misplace keys."""
+    monkeypatch.setattr(os, "urandom", lambda size: b"client-id-0123456"[:size] if size == 16 else bytes(size))
+    with Proxy(node) as proxy:
+        if part == "greeting":
+            proxy.edit_requests = flip_once(b"client-id")
+        else:
+            proxy.edit_replies = flip_once(struct.pack(">I", 64 * MIB))
+        with pytest.raises(tensorway.AuthenticationError):
+            tensorway.connect(proxy.address, transport="tcp", timeout=20)
 
 
 @pytest.mark.parametrize("restart", [False, True])

@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import functools
 import hmac
 import logging
 import os
@@ -29,15 +30,15 @@ class Guest:
     socket: socket.socket
     peer: str
     greeting: bytes
-    _proof: bytes
+    _prove: Callable[[bytes, str], bytes]  # an offer and a refusal
 
     def welcome(self, offer: bytes, files: Sequence[int] = ()) -> None:
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", files))] if files else []
-        self.socket.sendmsg([handshake.encode(handshake.Verdict(self._proof, offer))], rights)
+        self.socket.sendmsg([handshake.encode(handshake.Verdict(self._prove(offer, ""), offer))], rights)
 
     def turn_away(self, reason: str) -> None:
         with self.socket, contextlib.suppress(OSError):
-            self.socket.send(handshake.encode(handshake.Verdict(self._proof, refusal=reason)))
+            self.socket.send(handshake.encode(handshake.Verdict(self._prove(b"", reason), refusal=reason)))
 
 
 @dataclass
@@ -123,9 +124,9 @@ class Acceptor:
 
     def _judge(self, sock: socket.socket, stranger: _Stranger, credentials: handshake.Credentials) -> None:
         terms = (sock.family, stranger.nonce, credentials.nonce)
-        if hmac.compare_digest(credentials.proof, handshake.prove(self._token, "client", *terms)):
-            proof = handshake.prove(self._token, "node", *terms)
-            self._admit(Guest(sock, stranger.inbox.peer, credentials.greeting, proof))
+        if hmac.compare_digest(credentials.proof, handshake.prove(self._token, "client", *terms, credentials.greeting)):
+            prove = functools.partial(handshake.prove, self._token, "node", *terms)
+            self._admit(Guest(sock, stranger.inbox.peer, credentials.greeting, prove))
             return
         self._complain(f"{stranger.inbox.peer} was refused: it has another token.")
         with sock, contextlib.suppress(OSError):

@@ -84,7 +84,7 @@ class _Conversation:
         sock.sendall(handshake.PREAMBLE, socket.MSG_NOSIGNAL)
         challenge = self._receive(handshake.Challenge).nonce
         token, nonce = given_token or find_token(), os.urandom(handshake.NONCE_BYTES)
-        proof = handshake.prove(token, "client", sock.family, challenge, nonce)
+        proof = handshake.prove(token, "client", sock.family, challenge, nonce, greeting)
         sock.sendall(handshake.encode(handshake.Credentials(nonce, proof, greeting)), socket.MSG_NOSIGNAL)
 
         verdict = self._receive(handshake.Verdict)
@@ -93,7 +93,8 @@ class _Conversation:
                 f"{peer} refused the token{'' if given_token else ' from ' + token_source()}. "
                 "Put the node's token in TENSORWAY_TOKEN, or in the file that TENSORWAY_TOKEN_FILE names."
             )
-        if not hmac.compare_digest(verdict.proof, handshake.prove(token, "node", sock.family, challenge, nonce)):
+        proof = handshake.prove(token, "node", sock.family, challenge, nonce, verdict.offer, verdict.refusal)
+        if not hmac.compare_digest(verdict.proof, proof):
             raise AuthenticationError(f"{peer} could not prove that it holds the token. Check the address.")
         if verdict.refusal:
             raise UnavailableError(f"{peer} turned this client away: {verdict.refusal}")

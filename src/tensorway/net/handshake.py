@@ -40,10 +40,11 @@ class Verdict(msgspec.Struct):
 Message = TypeVar("Message", bound=msgspec.Struct)
 
 
-def prove(token: str, role: Literal["client", "node"], family: int, challenge: bytes, nonce: bytes) -> bytes:
+def prove(token: str, role: Literal["client", "node"], family: int, *said: bytes | str) -> bytes:
+    """`said` is both nonces, and all else in the message that carries the proof, which has no other checksum."""
     # The kind of socket is covered so that a proof relayed from TCP cannot buy the memory file.
     context = f"tensorway {role} {'unix' if family == socket.AF_UNIX else 'tcp'} ".encode()
-    return hmac.digest(token.encode("utf-8", "surrogateescape"), context + challenge + nonce, "sha256")
+    return hmac.digest(token.encode("utf-8", "surrogateescape"), context + msgspec.msgpack.encode(said), "sha256")
 
 
 def encode(message: msgspec.Struct) -> bytes:
