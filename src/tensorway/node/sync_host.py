@@ -7,6 +7,7 @@ import contextlib
 import gc
 import importlib
 import os
+import select
 import signal
 import socket
 import sys
@@ -34,16 +35,28 @@ def main() -> None:
 
     signal.signal(signal.SIGCHLD, reap)
     line = socket.socket(fileno=0)
-    while fds := socket.recv_fds(line, 1, 1)[1]:
+    unwanted: list[socket.socket] = []  # oldest first
+    while True:
+        ready = select.select([line, *unwanted], [], [])[0]
+        for connection in [each for each in unwanted if each in ready]:
+            unwanted.remove(connection)
+            _refuse(connection)
+        if line not in ready:
+            continue
+        if not (fds := socket.recv_fds(line, 1, 1)[1]):
+            break
+        if len(sessions) >= MAX_SESSIONS:
+            unwanted.append(socket.socket(fileno=fds[0]))
+            if len(unwanted) > MAX_SESSIONS:
+                _refuse(unwanted.pop(0))
+            continue
         # Held off until the child is counted, which it must be before it is reaped.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         with contextlib.suppress(OSError):
-            if len(sessions) >= MAX_SESSIONS:
-                os.write(fds[0], PREAMBLE + frame(Failed(f"The node is busy with {MAX_SESSIONS} syncs. Try later.")))
-            elif pid := os.fork():
+            if pid := os.fork():
                 sessions.add(pid)
             else:
-                _run_session(line, fds[0], allowed, tally)
+                _run_session([line, *unwanted], fds[0], allowed, tally)
         os.close(fds[0])
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
     # A sync is safe against this at any moment.
@@ -52,9 +65,17 @@ def main() -> None:
             os.kill(pid, signal.SIGKILL)
 
 
-def _run_session(line: socket.socket, fd: int, allowed: list[bytes], tally: Tally) -> None:
+def _refuse(connection: socket.socket) -> None:
+    """For a client that has spoken. Any sooner, it could take this for part of the handshake, or lose it to a reset."""
+    with connection, contextlib.suppress(OSError):
+        connection.recv(1 << 16, socket.MSG_DONTWAIT)
+        connection.send(PREAMBLE + frame(Failed(f"The node is busy with {MAX_SESSIONS} syncs. Try later.")))
+
+
+def _run_session(inherited: list[socket.socket], fd: int, allowed: list[bytes], tally: Tally) -> None:
     try:
-        line.close()
+        for each in inherited:
+            each.close()
         connection = socket.socket(fileno=os.dup(fd))
         agent.serve_in_node(fd, allowed)
         with contextlib.suppress(OSError):
