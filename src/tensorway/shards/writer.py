@@ -59,7 +59,9 @@ class Writer:
         self._shard: _ShardFile | None = None
         self._is_open = self._has_failed = False
         if not isinstance(prefix, str) or not re.fullmatch(r"[^./\0][^/\0]*", prefix) or len(os.fsencode(prefix)) > 200:
-            raise UsageError(f"The prefix {prefix!r} cannot start a file's name. Use one like 'train'.")
+            raise UsageError(
+                f"The prefix {prefix!r} cannot start a file's name. Use one like 'train', of up to 200 bytes."
+            )
         if "://" in os.fspath(folder):
             raise UsageError("Shards are written to a local folder. Upload them afterwards, with their indexes.")
         # webdataset's users write 1e9.
@@ -169,7 +171,10 @@ class Writer:
         key, members = sample[names.KEY], dict[str, _Member]()
         for name in sample:
             if not isinstance(name, str) or not re.fullmatch(r"[^./\0][^/\0]{0,254}", name):
-                raise UsageError(f"The sample {key!r} has {name!r} for a suffix. Use one like 'cls' or 'mask.png'.")
+                raise UsageError(
+                    f"The sample {key!r} has {name!r} for a suffix. Use one like 'cls' or 'mask.png', of up to 255 "
+                    "characters."
+                )
             # Such as the __url__ of a sample from webdataset.
             if name.startswith("__") and name.endswith("__"):
                 continue

@@ -35,11 +35,13 @@ def parse_location(location: str | os.PathLike[str]) -> Location:
     text = os.fsdecode(location)
     shown = f"'{printable(text[:300])}'"
     try:
-        is_path = 0 < len(raw := os.fsencode(text)) <= 4096 and b"\0" not in raw
+        is_path = len(raw := os.fsencode(text)) > 0 and b"\0" not in raw
     except UnicodeEncodeError:
         is_path = False
     if not is_path:
         raise UsageError(f"{shown} is not a location. {_FORMS}")
+    if len(raw) > 4096:
+        raise UsageError(f"{shown} is not a location: it has {len(raw):,} bytes, and the limit is 4,096. Shorten it.")
     if isinstance(location, str) and (url := _URL.fullmatch(text)):
         address, slash, path = url[2].partition("/")
         if url[1].lower() != "tw" or not slash:
