@@ -1,3 +1,4 @@
+import mmap
 import os
 import random
 import resource
@@ -8,7 +9,8 @@ import threading
 import pytest
 
 import tensorway
-from support import KIB, MIB, eventually, fill, present, run, value
+from faults import memory_regions
+from support import KIB, MIB, Program, eventually, fill, present, run, value
 from tensorway import Status, _native
 
 SIZE = 64 * KIB
@@ -131,6 +133,36 @@ def test_without_the_index_or_a_manifest_the_disk_starts_empty(start, disk):
         node.start()
         assert eventually(lambda: cache.get(keys)) == [None] * 100
     assert folder_bytes(disk) < SIZE
+
+
+@pytest.mark.parametrize("step", ["open_store", "_write_id"])
+def test_a_node_killed_as_it_starts_from_a_manifest_keeps_its_values(start, step):
+    node = start()
+    with tensorway.connect(node.address, timeout=20) as cache:
+        keys = spill(cache, count=30)
+    node.stop()
+    source = """
+        import signal, tensorway.cli, tensorway.cache.disk
+        setattr(tensorway.cache.disk.DiskTier, sys.argv.pop(1), lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
+        tensorway.cli.main()
+    """
+    with Program(source, step, "serve", "--listen", "127.0.0.1:0", *node.flags) as killed:
+        assert killed.process.wait() == -9
+    node.start()
+    with tensorway.connect(node.address, timeout=20) as cache:
+        assert cache.get(keys) == [value(key, SIZE) for key in keys]
+
+
+def test_a_value_that_a_flipped_bit_hid_from_a_delete_does_not_return_by_way_of_the_disk(start):
+    node = start()
+    with tensorway.connect(node.address, timeout=20) as cache:
+        assert cache.put(["hidden"], [b"old"]).ok
+        with node.memory_file.open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+            [word] = [at for at in range(*memory_regions(node.memory_file)["buckets"], 8) if memory[at]]
+            memory[word + 5] ^= 1
+        assert cache.delete(["hidden"]) == [Status.MISS]
+        spill(cache, count=30)
+        assert cache.get(["hidden"]) == [None]
 
 
 def test_an_index_does_not_trust_a_disk_that_another_node_has_used(start):

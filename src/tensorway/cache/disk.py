@@ -56,25 +56,24 @@ class DiskTier:
     def open_store(self, memory: MemoryFile) -> _native.Store:
         """Values on disk are adopted only with the index that knows them, or else from a clean stop's manifest."""
         room = (self.size - _native.DISK_HEADER_BYTES - self.size // 64) // 64 * 64  # The rest is for the manifest.
-        with contextlib.ExitStack() as stack:
-            try:
-                manifest = stack.enter_context(self._manifest.open("rb")) if self._manifest.exists() else None
-                # From the first put on it is out of date, and must not outlive a crash.
-                self._manifest.unlink(missing_ok=True)
-                self._draft.unlink(missing_ok=True)
-                self._flush_folder()
-                length = os.fstat(self._fd).st_size
-                os.ftruncate(self._fd, min(length, _native.DISK_HEADER_BYTES + room))
-            except OSError as error:
-                raise self._unusable(error) from None
-            spill_room = sizing.spill_room(memory.shape.memory_bytes)
-            store = _native.Store(memory.fd, self._fd, room, spill_room, self._id, secrets.randbits(63) + 1)
-            if manifest and not memory.adopted:
+        with self._needing_folder():
+            self._draft.unlink(missing_ok=True)
+            length = os.fstat(self._fd).st_size
+            os.ftruncate(self._fd, min(length, _native.DISK_HEADER_BYTES + room))
+        spill_room = sizing.spill_room(memory.shape.memory_bytes)
+        store = _native.Store(memory.fd, self._fd, room, spill_room, self._id, secrets.randbits(63) + 1)
+        # A memory file that has never served is new, or was left by a node that was killed as it started.
+        if store.disk_id != self._id and not store.has_served and self._manifest.exists():
+            with self._needing_folder(), self._manifest.open("rb") as manifest:
                 if not store.load(manifest.fileno()):
                     log.warning("%s is damaged, so some or all of the values on disk are lost.", self._manifest)
-            elif store.disk_id != self._id and length > _native.DISK_HEADER_BYTES:
-                log.warning("No index or manifest describes the values in %s, so the disk starts empty.", self.folder)
+        elif store.disk_id != self._id and length > _native.DISK_HEADER_BYTES:
+            log.warning("No index or manifest describes the values in %s, so the disk starts empty.", self.folder)
         self._write_id(store.disk_id, is_empty=not store.usage()[1]["keys"])
+        # From the first put on the manifest is out of date, and must not outlive a crash.
+        with self._needing_folder():
+            self._manifest.unlink(missing_ok=True)
+            self._flush_folder()
         if (space := host.free_space(self.folder) + os.fstat(self._fd).st_size) < self.size:
             log.warning("%s has room for only %s of --disk-size.", self.folder, format_size(space))
         self._store = store
@@ -159,6 +158,13 @@ class DiskTier:
             yield
         except OSError as error:
             log.warning("%s in %s: %s. That costs only hits. Check the disk.", what, self.folder, error.strerror)
+
+    @contextlib.contextmanager
+    def _needing_folder(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._unusable(error) from None
 
     def _unusable(self, error: OSError) -> NodeError:
         return NodeError(
