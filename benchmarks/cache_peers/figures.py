@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from cache_peers.subjects import Phase
+from cache_peers.subjects import BOUNDS, Phase
 from tensorway.bench.cache import Shape
 from tensorway.cli.common import print_table
 
@@ -60,7 +60,7 @@ def show(figures: Sequence[Figure]) -> None:
     ahead = []
     for figure in figures:
         ratio = lead(figure, figures)
-        if ratio and ratio < 1 and figure.subject != "memcpy":
+        if ratio and ratio < 1 and figure.subject not in BOUNDS:
             ahead.append(f"{figure.subject} on {figure.call}s of {figure.batch}")
         rows.append(
             (

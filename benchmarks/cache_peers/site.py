@@ -1,6 +1,7 @@
 """What an adapter is given, and how it runs its servers."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import socket
@@ -31,6 +32,10 @@ class Site:
             memory = mmap.mmap(file.fileno(), size, flags)
             zeros = mmap.mmap(file.fileno(), SWEEP_BYTES, flags, mmap.PROT_READ, offset=size)
         return cls(size // 2, memoryview(memory), zeros, folder)
+
+    @property
+    def address(self) -> int:
+        return ctypes.addressof(ctypes.c_char.from_buffer(self.buffers))
 
     def sweep_caches(self) -> None:
         """Reads enough else to push a round's bytes out of the CPU's caches."""

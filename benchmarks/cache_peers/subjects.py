@@ -19,6 +19,7 @@ from typing import NamedTuple
 import psutil  # type: ignore[import-untyped]
 
 import tensorway
+from cache_peers.bounds import RoundTrip, Stream
 from cache_peers.mooncake import Mooncake
 from cache_peers.site import SWEEP_BYTES, Site
 from cache_peers.valkey import BareValkey, Valkey
@@ -41,6 +42,7 @@ def _tensorway(site: Site, transport: str) -> Subject:
 
 SUBJECTS: dict[str, Callable[[Site], Subject]] = {
     "memcpy": lambda site: Memcpy(),
+    "round-trip": RoundTrip,
     "tensorway-shm": lambda site: _tensorway(site, "shm"),
     "mooncake-shm": lambda site: Mooncake(site, shared_memory=True),
     "yuanrong-shm": Yuanrong,
@@ -49,7 +51,10 @@ SUBJECTS: dict[str, Callable[[Site], Subject]] = {
     "valkey-tcp": lambda site: Valkey(site, warm=False),
     "valkey-warm-tcp": lambda site: Valkey(site, warm=True),
     "valkey-bare-tcp": BareValkey,
+    "stream-tcp": Stream,
 }
+# These are not caches.
+BOUNDS = ("memcpy", "round-trip", "stream-tcp")
 # At rest it takes a tenth of a core, at a high priority, which the other subjects would pay for.
 _STOPPED_BETWEEN_TURNS = "yuanrong-shm"
 
@@ -124,7 +129,7 @@ def _run_round(subject: Subject, site: Site, shape: Shape) -> dict[str, Phase]:
 def _make_batches(site: Site, shape: Shape) -> list[Batch]:
     room = site.data_bytes // shape.size
     count = max(min(room, _MAX_BATCHES, _MAX_VALUES // shape.values), 1)
-    base, tag, batches = ctypes.addressof(ctypes.c_char.from_buffer(site.buffers)), os.urandom(8).hex(), []
+    base, tag, batches = site.address, os.urandom(8).hex(), []
     for number in range(count):
         source = number * (room // count) * shape.size
         starts = source, source + site.data_bytes
