@@ -75,6 +75,10 @@ T load(const void* from) {
   return value;
 }
 
+inline void prefetch(const void* start, u64 bytes) {
+  for (u64 at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(static_cast<const char*>(start) + at);
+}
+
 inline u64 clock_ns(clockid_t clock) {
   timespec now;
   clock_gettime(clock, &now);

@@ -54,7 +54,7 @@ class Batch {
   friend class Part;
   std::string names_;
   std::vector<Span> pieces_;
-  std::vector<u64> first_piece_{0};  // for each item, and one past the last
+  std::vector<u64> first_piece_;  // for each item, and one past the last; empty in a call without values
 };
 
 }  // namespace tensorway

@@ -18,6 +18,7 @@ std::vector<std::unique_ptr<Part>> Part::split(Batch& whole, u32 begin, u32 end,
       part = parts.emplace_back(std::make_unique<Part>(whole, owner)).get();
       part->items.reserve(likely_keys), part->origins_.reserve(likely_keys);
       part->pieces_.reserve(likely_keys), part->first_piece_.reserve(likely_keys + 1);
+      part->first_piece_.push_back(0);
     }
     if (!whole.winners.empty() && whole.winners[i] != i) {
       part->outranked_.push_back(i);
@@ -25,7 +26,7 @@ std::vector<std::unique_ptr<Part>> Part::split(Batch& whole, u32 begin, u32 end,
     }
     part->items.emplace_back(item).position = part->origins_.size();
     part->origins_.push_back(i);
-    if (whole.first_piece_.size() == 1) continue;
+    if (whole.first_piece_.empty()) continue;
     auto pieces = whole.pieces_.begin();
     part->pieces_.insert(part->pieces_.end(), pieces + whole.first_piece_[i], pieces + whole.first_piece_[i + 1]);
     part->first_piece_.push_back(part->pieces_.size());

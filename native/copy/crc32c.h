@@ -13,6 +13,9 @@ enum Mode {
   kStream,  // bypasses the CPU's caches where it can; call finish_streaming() before sharing the result
 };
 
+// How far ahead of themselves the kernels ask for memory.
+constexpr u64 kPrefetchBytes = 1024;
+
 struct Kernel {
   // Advances the raw CRC register, without the inversions that the standard puts around it.
   using Function = u32 (*)(u32 state, u8* to, const u8* from, u64 size);

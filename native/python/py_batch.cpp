@@ -2,7 +2,7 @@
 
 #include <nanobind/ndarray.h>
 
-#include "python/gil.h"
+#include "python/common.h"
 
 namespace tensorway {
 namespace {
@@ -19,9 +19,37 @@ const DlpackExchange* tensor_exchange = nullptr;
 
 // A copy, so that code which runs meanwhile cannot change it.
 nb::tuple snapshot(nb::handle sequence) {
+  // The objects are often cold, and a key's text or a view's address lies past the first line.
+  if (PyList_Check(sequence.ptr())) {
+    for (Py_ssize_t i = 0; i < std::min<Py_ssize_t>(PyList_GET_SIZE(sequence.ptr()), 1024); ++i) {
+      prefetch(PyList_GET_ITEM(sequence.ptr(), i), 3 * kLineBytes);
+    }
+  }
   PyObject* tuple = PySequence_Tuple(sequence.ptr());
   if (!tuple) throw nb::python_error();
   return nb::steal<nb::tuple>(tuple);
+}
+
+std::string_view key_text(nb::handle key, u64 position) {
+  const char* data;
+  Py_ssize_t size;
+  if (PyUnicode_Check(key.ptr())) {
+    if (!(data = PyUnicode_AsUTF8AndSize(key.ptr(), &size))) {
+      PyErr_Clear();
+      raise_usage_error(nb::str("Key {} is not valid Unicode. Pass it as bytes.").format(position));
+    }
+  } else if (PyBytes_Check(key.ptr())) {
+    data = PyBytes_AS_STRING(key.ptr()), size = PyBytes_GET_SIZE(key.ptr());
+  } else {
+    PyErr_Format(PyExc_TypeError, "Key %zu is of type %s. A key is str or bytes.", position,
+                 Py_TYPE(key.ptr())->tp_name);
+    throw nb::python_error();
+  }
+  if (u64(size) > kMaxKeyBytes) {
+    raise_usage_error(nb::str("Key {} has {} bytes, and the limit is {}. Use a hash of it as the key.")
+                          .format(position, size, kMaxKeyBytes));
+  }
+  return {data, u64(size)};
 }
 
 // Pointers to Python objects mean nothing to another process.
@@ -70,22 +98,20 @@ void raise_usage_error(nb::str message) {
 PyBatch::PyBatch(nb::bytes space, nb::handle keys, nb::handle values, bool writable, nb::handle adapt) {
   nb::tuple key_list = snapshot(keys);
   items.reserve(stamps.keys = key_list.size());
-  for (nb::handle key : key_list) add_key(space, key);
-  const char* name = names_.data();
-  for (Item& item : items) {
-    item.name = {name, load<NameHeader>(name).name_bytes()};
-    item.hash = crc32c(name, item.name.size());
-    name += item.name.size();
-  }
+  for (nb::handle key : key_list) items.push_back({.name = key_text(key, items.size()), .position = u32(items.size())});
+  make_names(view(space));
   if (values.is_none()) return;
 
-  nb::tuple value_list = snapshot(values);
+  values_ = snapshot(values);
+  nb::tuple value_list = nb::borrow<nb::tuple>(values_);
   if (value_list.size() != items.size()) {
     raise_usage_error(nb::str("There are {} keys but {} {}. Pass one for each key.")
                           .format(items.size(), value_list.size(), writable ? "buffers" : "values"));
   }
   pieces_.reserve(items.size());
+  exports_.reserve(items.size());
   first_piece_.reserve(items.size() + 1);
+  first_piece_.push_back(0);
   for (Item& item : items) {
     nb::handle value = PyTuple_GET_ITEM(value_list.ptr(), item.position);
     if (PyList_Check(value.ptr()) || PyTuple_Check(value.ptr())) {
@@ -98,31 +124,21 @@ PyBatch::PyBatch(nb::bytes space, nb::handle keys, nb::handle values, bool writa
     for (u64 i = first_piece_.back(); i < pieces_.size(); ++i) item.size += pieces_[i].size;
     first_piece_.push_back(pieces_.size());
   }
-  owners_.push_back(value_list);
 }
 
-void PyBatch::add_key(nb::bytes space, nb::handle key) {
-  const char* data;
-  Py_ssize_t size;
-  if (PyUnicode_Check(key.ptr())) {
-    if (!(data = PyUnicode_AsUTF8AndSize(key.ptr(), &size))) {
-      PyErr_Clear();
-      raise_usage_error(nb::str("Key {} is not valid Unicode. Pass it as bytes.").format(items.size()));
-    }
-  } else if (PyBytes_Check(key.ptr())) {
-    data = PyBytes_AS_STRING(key.ptr()), size = PyBytes_GET_SIZE(key.ptr());
-  } else {
-    PyErr_Format(PyExc_TypeError, "Key %zu is of type %s. A key is str or bytes.", items.size(),
-                 Py_TYPE(key.ptr())->tp_name);
-    throw nb::python_error();
+// Turns each item's key into its name.
+void PyBatch::make_names(std::string_view space) {
+  u64 bytes = 0;
+  for (const Item& item : items) bytes += sizeof(NameHeader) + space.size() + item.name.size();
+  names_.resize(bytes);
+  for (char* name = names_.data(); Item& item : items) {
+    NameHeader header{u16(space.size()), u16(item.name.size())};
+    std::memcpy(name, &header, sizeof header);
+    std::ranges::copy(item.name, std::ranges::copy(space, name + sizeof header).out);
+    item.name = {name, header.name_bytes()};
+    name += item.name.size();
   }
-  if (u64(size) > kMaxKeyBytes) {
-    raise_usage_error(nb::str("Key {} has {} bytes, and the limit is {}. Use a hash of it as the key.")
-                          .format(items.size(), size, kMaxKeyBytes));
-  }
-  NameHeader header{u16(space.size()), u16(size)};
-  names_.append((char*)&header, sizeof header).append(space.c_str(), header.namespace_bytes).append(data, size);
-  items.push_back({.position = u32(items.size())});
+  for (Item& item : items) item.hash = crc32c(item.name.data(), item.name.size());
 }
 
 void PyBatch::add_piece(nb::handle piece, bool writable, nb::handle adapt) {
@@ -132,7 +148,7 @@ void PyBatch::add_piece(nb::handle piece, bool writable, nb::handle adapt) {
 
 bool PyBatch::add_buffer(nb::handle piece, bool writable) {
   if (!PyObject_CheckBuffer(piece.ptr())) return false;
-  Export& view = exports_.emplace_back();
+  Py_buffer& view = exports_.add();
   if (PyObject_GetBuffer(piece.ptr(), &view, PyBUF_C_CONTIGUOUS) < 0) return PyErr_Clear(), false;
   if ((writable && view.readonly) || (u64(view.itemsize) >= sizeof(PyObject*) && holds_objects(piece.ptr()))) {
     return false;
@@ -167,7 +183,7 @@ void PyBatch::expect_bytes() {
   allocates = true;
   pieces_.assign(items.size(), {});
   owners_.assign(items.size(), nb::none());
-  for (u64 i = 1; i <= items.size(); ++i) first_piece_.push_back(i);
+  for (u64 i = 0; i <= items.size(); ++i) first_piece_.push_back(i);
 }
 
 void PyBatch::allocate(std::span<const Item> round) {

@@ -3,7 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
-#include <deque>
+#include <forward_list>
+#include <utility>
 
 #include "client/batch.h"
 
@@ -27,17 +28,35 @@ class PyBatch : public Batch {
   nb::list values() const;
 
  private:
-  struct Export : Py_buffer {
-    Export() : Py_buffer{} {}
-    ~Export() { PyBuffer_Release(this); }
+  // They never move, since an exporter may know one by its address.
+  class Exports {
+   public:
+    ~Exports() {
+      for (auto& block : full_) release(block);
+      release(last_);
+    }
+    void reserve(u64 count) { last_.reserve(count); }
+    Py_buffer& add() {
+      if (last_.size() == last_.capacity()) full_.push_front(std::exchange(last_, {})), last_.reserve(kBlock);
+      return last_.emplace_back();
+    }
+
+   private:
+    static constexpr u64 kBlock = 256;
+    static void release(std::vector<Py_buffer>& block) {
+      for (Py_buffer& view : block) PyBuffer_Release(&view);
+    }
+    std::vector<Py_buffer> last_;
+    std::forward_list<std::vector<Py_buffer>> full_;
   };
 
-  void add_key(nb::bytes space, nb::handle key);
+  void make_names(std::string_view space);
   void add_piece(nb::handle piece, bool writable, nb::handle adapt);
   bool add_buffer(nb::handle piece, bool writable);
   bool add_tensor(nb::handle piece);
 
-  std::deque<Export> exports_;
+  Exports exports_;
+  nb::object values_;
   std::vector<nb::object> owners_;
 };
 

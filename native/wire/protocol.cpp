@@ -9,11 +9,13 @@ namespace {
 
 void Frame::set_questions(std::span<const Item> items) {
   header.keys = items.size();
-  body.resize(items.size() * sizeof(WireItem));
+  u64 name_at = items.size() * sizeof(WireItem), bytes = name_at;
+  for (const Item& item : items) bytes += item.name.size();
+  body.resize(bytes);
   for (u64 i = 0; i < items.size(); ++i) {
     WireItem question{items[i].size, items[i].checksum, items[i].position};
     std::memcpy(&body[i * sizeof question], &question, sizeof question);
-    body += items[i].name;
+    name_at += items[i].name.copy(&body[name_at], items[i].name.size());
   }
 }
 

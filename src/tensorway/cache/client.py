@@ -60,7 +60,7 @@ class Cache:
     def put(self, keys: Keys, values: Sequence[Value], *, ttl: float | None = None) -> Results:
         """Stores each value under its key, for `ttl` seconds if given. A full cache evicts to make room."""
         seconds = 0.0 if ttl is None else check_seconds(ttl, name="ttl")
-        batch, staging = self._batch(keys, values, writable=False)
+        batch, staging = self._batch(keys, values, False)
         if staging:
             staging.put(functools.partial(self._run, Call.PUT, batch, seconds))
         else:
@@ -69,7 +69,7 @@ class Cache:
 
     def get_into(self, keys: Keys, buffers: Sequence[Value]) -> Results:
         """Fills each buffer, which must be of its value's size. Unless the status is OK, its content is unspecified."""
-        batch, staging = self._batch(keys, buffers, writable=True)
+        batch, staging = self._batch(keys, buffers, True)
         if staging:
             staging.get(functools.partial(self._run, Call.GET, batch, 0.0))
         elif not self._nodes.try_get(batch):
@@ -136,7 +136,7 @@ class Cache:
         except UnavailableError:
             pass  # The keys that it touched keep the status UNAVAILABLE.
 
-    def _batch(self, keys: Keys, values: Sequence[Value], *, writable: bool) -> "tuple[_native.Batch, Staging | None]":
+    def _batch(self, keys: Keys, values: Sequence[Value], writable: bool) -> "tuple[_native.Batch, Staging | None]":
         if type(keys) is not list or type(values) is not list:
             if isinstance(keys, set | frozenset) or isinstance(values, dict | set | frozenset):
                 raise TypeError("Keys and values are paired by position. Pass two lists, not a set or a dict.")

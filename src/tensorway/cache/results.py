@@ -36,7 +36,7 @@ class Results(Sequence[Status]):
     @property
     def ok(self) -> bool:
         """Whether every key is OK."""
-        return self._codes.count(0) == len(self._codes)
+        return not self._codes.lstrip(b"\0")
 
     @property
     def sizes(self) -> list[int]:
