@@ -93,6 +93,7 @@ class Proxy:
                     near.close()
                     continue
                 far = socket.create_connection(self._node.endpoint)
+                self.client = near
                 self._sockets += [near, far]
                 for ends in ((near, far, "edit_requests"), (far, near, "edit_replies")):
                     ends[1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -11,6 +11,8 @@ constexpr u64 kMaxWindowBytes = 32 * kMiB;
 // Beside a larger copy, the round trip that an advance reservation saves is not worth an idle client's
 // holding it.
 constexpr u64 kMaxIdleReservationBytes = 8 * kMiB;
+// With one reply more, this fits the sockets' buffers, so the node never waits for a client that is still sending.
+constexpr u64 kMaxUnreadReplyBytes = 32 * kKiB;
 
 Frame make_request(FrameHeader header, std::span<const Item> items, const Batch& batch) {
   header.stamps = batch.stamps, header.membership_revision = batch.revision;
@@ -44,28 +46,35 @@ void Connection::put(Batch& batch, u32 begin, u32 end, u64 ttl_ns) {
   u64 total = 0;
   for (const Item& item : batch.items) total += item.size > max_value_bytes_ ? 0 : item.size;
 
-  for (u64 i = windows.size(); i--;) {
-    auto& window = windows[i];
-    // A batch that cannot all stay has no claim on the space of leased values.
-    FrameHeader header{.own_keys = total > max_value_bytes_ ? 0 : batch.stored,
-                       .duration_ns = ttl_ns,
-                       .patience_ns = batch.waited_in_vain ? 0 : timeout_ns_ / 2};
-    u64 next_bytes = records_bytes(windows[i > 0 ? i - 1 : windows.size() - 1]);
-    if (i == 0 && next_bytes > kMaxIdleReservationBytes) next_bytes = 0;
-    if (file_) {
-      put_shared(batch, window, header, next_bytes);
-    } else if (staging_) {
-      put_staged(batch, window, header);
-    } else {
-      put_streamed(batch, window, header);
+  std::ranges::reverse(windows);
+  PutPlan plan{ttl_ns, total <= max_value_bytes_};
+  if (file_ || staging_) {
+    for (u64 i = 0; i < windows.size(); ++i) {
+      // After the last window, room for a next call like this one.
+      u64 next_bytes = records_bytes(windows[(i + 1) % windows.size()]);
+      if (i + 1 == windows.size() && next_bytes > kMaxIdleReservationBytes) next_bytes = 0;
+      FrameHeader header = put_header(batch, plan, 0);
+      file_ ? put_shared(batch, windows[i], header, next_bytes) : put_staged(batch, windows[i], header);
+      record_put(batch, windows[i]);
     }
-    batch.stored += std::ranges::count(window, Status::kOk, &Item::status);
-    batch.waited_in_vain |= window[0].status == Status::kNoSpace;
-    record(batch, window);
+  } else {
+    put_streamed(batch, windows, plan);
   }
   for (u32 i = begin; i < end && !batch.winners.empty(); ++i) {
     batch.items[i].status = batch.items[batch.winners[i]].status;
   }
+}
+
+FrameHeader Connection::put_header(const Batch& batch, PutPlan plan, u64 unanswered_keys) const {
+  return {.own_keys = plan.can_all_stay ? batch.stored + unanswered_keys : 0,
+          .duration_ns = plan.ttl_ns,
+          .patience_ns = batch.waited_in_vain ? 0 : timeout_ns_ / 2};
+}
+
+void Connection::record_put(Batch& batch, std::span<const Item> window) {
+  batch.stored += std::ranges::count(window, Status::kOk, &Item::status);
+  batch.waited_in_vain |= window[0].status == Status::kNoSpace;
+  record(batch, window);
 }
 
 std::vector<std::vector<Item>> Connection::plan_windows(Batch& batch, u32 begin, u32 end) const {
@@ -78,7 +87,7 @@ std::vector<std::vector<Item>> Connection::plan_windows(Batch& batch, u32 begin,
     u64 item_bytes = record_bytes(item.name.size(), item.size), item_body = sizeof(WireItem) + item.name.size();
     bytes += item_bytes, body += item_body;
     if (windows.empty() || windows.back().size() == kMaxFrameKeys || bytes > limit || body > kMaxBodyBytes) {
-      windows.emplace_back();
+      windows.emplace_back().reserve(std::min({u64(end - i), kMaxFrameKeys, limit / item_bytes + 1}));
       bytes = item_bytes, body = item_body;
     }
     windows.back().emplace_back(item).status = Status::kOk;
@@ -104,12 +113,32 @@ void Connection::put_shared(Batch& batch, std::span<Item> window, FrameHeader he
   file_->shared().counters[kShm].puts_took.add_since(started);
 }
 
-void Connection::put_streamed(Batch& batch, std::span<Item> window, FrameHeader header) {
-  header.op = Op::kPut;
-  auto sums = name_sums(window);
-  make_request(header, window, batch).send(socket_, batch.spans_of(window), sums);
-  socket_.send({{bytes_of(sums)}});
-  receive_reply(Op::kPut, window, batch);
+// Windows follow one another without waiting for their replies, or each would cost a round trip.
+void Connection::put_streamed(Batch& batch, std::span<std::vector<Item>> windows, PutPlan plan) {
+  u64 sent = 0, answered = 0, unanswered_keys = 0;
+  bool moved = false;
+  auto reply_bytes = [&] { return (sent - answered) * sizeof(FrameHeader) + unanswered_keys * sizeof(WireItem); };
+  while (answered < (moved ? sent : windows.size())) {
+    if (!moved && sent < windows.size() && reply_bytes() < kMaxUnreadReplyBytes) {
+      auto& window = windows[sent];
+      FrameHeader header = put_header(batch, plan, unanswered_keys);
+      header.op = Op::kPut, header.follows = sent++ > answered;
+      auto sums = name_sums(window);
+      make_request(header, window, batch).send(socket_, batch.spans_of(window), sums);
+      socket_.send({{bytes_of(sums)}});
+      unanswered_keys += window.size();
+      continue;
+    }
+    auto& window = windows[answered++];
+    unanswered_keys -= window.size();
+    try {
+      receive_reply(Op::kPut, window, batch);
+      record_put(batch, window);
+    } catch (const Moved&) {
+      moved = true;
+    }
+  }
+  if (moved) throw Moved();
 }
 
 void Connection::put_staged(Batch& batch, std::span<Item> window, FrameHeader header) {

@@ -24,12 +24,19 @@ class Connection : public Reader {
   std::string control(std::string message);
 
  private:
+  struct PutPlan {
+    u64 ttl_ns;
+    bool can_all_stay;  // a batch that cannot has no claim on the space of leased values
+  };
+
   bool reaches_disk() const override { return true; }
   void look_up(Op op, std::span<Item> round, Batch& batch, u64 lease_ns) override;
   void read(Batch& batch, std::span<Item> round, std::span<u32> sums, bool hold) override;
   std::vector<std::vector<Item>> plan_windows(Batch& batch, u32 begin, u32 end) const;
+  FrameHeader put_header(const Batch& batch, PutPlan plan, u64 unanswered_keys) const;
+  static void record_put(Batch& batch, std::span<const Item> window);
   void put_shared(Batch& batch, std::span<Item> window, FrameHeader header, u64 next_bytes);
-  void put_streamed(Batch& batch, std::span<Item> window, FrameHeader header);
+  void put_streamed(Batch& batch, std::span<std::vector<Item>> windows, PutPlan plan);
   void put_staged(Batch& batch, std::span<Item> window, FrameHeader header);
   FrameHeader exchange(FrameHeader header, std::span<Item> items, Batch& batch);
   FrameHeader receive_reply(Op op, std::span<Item> items, Batch& batch);

@@ -1,4 +1,5 @@
-// The frames that follow the handshake, which carries the protocol's version. One request, then its reply.
+// The frames that follow the handshake, which carries the protocol's version. Requests are answered in order, and
+// only puts are sent ahead of a reply.
 //
 // - kGet: the reply is followed by the values that are kOk, and then by each item's status again, since a value may
 //   change while it is sent.
@@ -33,7 +34,8 @@ struct FrameHeader {
   u32 body_bytes;
   u32 keys;
   Op op;
-  u8 any_size, hold, unused;
+  u8 any_size, hold;
+  u8 follows;  // a put that was sent before the last was answered: if that found no room, this does not wait for any
   u64 membership_revision;
   Stamps stamps;
   u64 own_keys;     // see PutTerms

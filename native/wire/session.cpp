@@ -74,7 +74,7 @@ void Session::answer(const Frame& request) {
       store_.verify(items);
       break;
     case Op::kPut:
-      receive_values(items, terms, patience_ns);
+      receive_values(items, terms, header.follows && found_no_room_ ? 0 : patience_ns);
       counters.puts_took.add_since(started);
       break;
     case Op::kReserve:
@@ -114,6 +114,7 @@ void Session::send_values(const FrameHeader& request, std::span<Item> items) {
 void Session::receive_values(std::span<Item> items, PutTerms terms, u64 patience_ns) {
   std::vector<u32> sums = name_sums(items), sent_sums(items.size());
   Grant grant = store_.reserve(writer_, records_bytes(items), terms, patience_ns);
+  found_no_room_ = grant.bytes == 0;
   std::vector<Span> spans = grant.bytes ? store_.file.lay_out(grant.first, items) : std::vector<Span>();
   if (client_) {
     read_slots(items, std::exchange(spans, {}), sums);

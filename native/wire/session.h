@@ -30,6 +30,7 @@ class Session {
   const int fd_;
   const u32 writer_;
   Transport via_;
+  bool found_no_room_ = false;  // for the last put
   std::shared_ptr<RemoteMemory> client_;
 };
 

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <utility>
 
 #include "copy/crc32c.h"
 #include "wire/interleave.h"
@@ -16,6 +17,7 @@ namespace {
 
 // Small enough to be in the CPU's cache still when its checksum is taken; smaller calls cost the sender more.
 constexpr u64 kCallBytes = 1 * kMiB;
+constexpr u64 kBulkBytes = 512 * kKiB;
 constexpr u64 kCallSpans = IOV_MAX - 1;
 
 }  // namespace
@@ -61,14 +63,30 @@ void Socket::send(std::span<const Span> spans, std::span<u32> sums, bool more) {
 }
 
 void Socket::receive(std::span<const Span> spans, std::span<u32> sums) {
-  transfer(spans, sums, POLLIN, [&](msghdr& message, u64 wanted, bool) -> ssize_t {
+  u64 left = 0;
+  for (const Span& span : spans) left += span.size;
+  auto receive_some = [&](msghdr& message, u64 wanted) -> ssize_t {
     if (!buffered_.empty()) return take_buffered(static_cast<u8*>(message.msg_iov->iov_base), message.msg_iov->iov_len);
     if (wanted < buffer_.size()) message.msg_iov[message.msg_iovlen++] = {buffer_.data(), buffer_.size()};
     ssize_t moved = recvmsg(fd_, &message, MSG_DONTWAIT);
     if (moved <= ssize_t(wanted)) return moved;
     buffered_ = {buffer_.data(), moved - wanted};
     return wanted;
+  };
+  transfer(spans, sums, POLLIN, [&](msghdr& message, u64 wanted, bool) {
+    // Not near the end, where the copy should keep up with what arrives.
+    wake_in_bulk(left >= 4 * kBulkBytes);
+    ssize_t moved = receive_some(message, wanted);
+    if (moved > 0) left -= moved;
+    return moved;
   });
+  wake_in_bulk(false);
+}
+
+// Each wake-up costs the sending CPU an interrupt, and by default there is one for each packet.
+void Socket::wake_in_bulk(bool in_bulk) {
+  int bytes = in_bulk ? kBulkBytes : 1;
+  if (std::exchange(in_bulk_, in_bulk) != in_bulk) setsockopt(fd_, SOL_SOCKET, SO_RCVLOWAT, &bytes, sizeof bytes);
 }
 
 u64 Socket::take_buffered(u8* to, u64 size) {
@@ -95,6 +113,8 @@ void Socket::wait(short event) {
     u64 now = steady_ns();
     u64 slice = std::min({deadline - std::min(deadline, now), timeout_ns_ / 4, 100 * kMillisecond});
     if (await_socket(fd_, event, slice, interrupt_)) return;
+    // Less than wakes a bulk receiver is progress too.
+    if (int unread = 0; event == POLLIN && ioctl(fd_, SIOCINQ, &unread) == 0 && unread > 0) return;
     if (now >= deadline) fail(ETIMEDOUT, "the other end made no progress");
     // On a slow link the kernel may be sending for longer than the timeout, and that is progress.
     if (ioctl(fd_, SIOCOUTQ, &unsent) == 0 && unsent < before) deadline = steady_ns() + timeout_ns_;

@@ -27,6 +27,7 @@ class Socket {
   template <class Call>
   void transfer(std::span<const Span> spans, std::span<u32> sums, short event, Call call);
   u64 take_buffered(u8* to, u64 size);
+  void wake_in_bulk(bool in_bulk);
   void wait(short event);
 
   const int fd_;
@@ -35,6 +36,7 @@ class Socket {
   // Lets a small message and its values arrive in one system call.
   std::array<u8, 16 * kKiB> buffer_;
   std::span<const u8> buffered_;
+  bool in_bulk_ = false;
 };
 
 bool has_hung_up(int fd);

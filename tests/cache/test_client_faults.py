@@ -192,8 +192,9 @@ def test_a_process_exits_cleanly_while_daemon_threads_are_in_calls(node, transpo
             assert program.process.wait(60) == 0
 
 
-def test_a_put_waits_for_room_once_and_not_for_each_value(node):
-    cache, page = tensorway.connect(node.address, timeout=2), bytes(15 * MIB)
+@pytest.mark.parametrize("over", ["shm", "tcp"])
+def test_a_put_waits_for_room_once_and_not_for_each_value(node, over):
+    cache, page = tensorway.connect(node.address, transport=over, timeout=2), bytes(15 * MIB)
     with cache, Program(STALLING_WRITER, node.address) as writer:
         writer.wait_until_stopped()
         # A second for each would run out of time.

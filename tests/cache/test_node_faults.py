@@ -1,11 +1,13 @@
 """What a client sees when its node is killed, frozen, stopped or replaced."""
 
+import itertools
 import logging
 import os
 import random
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -119,6 +121,35 @@ def test_the_timeout_is_time_without_progress(node):
         proxy.edit_requests = proxy.edit_replies = lambda chunk: time.sleep(len(chunk) / (1.5 * MIB)) or chunk
         assert cache.put(["k"], [page]).ok
         assert cache.get(["k"]) == [page]
+
+
+def test_a_trickle_in_the_middle_of_a_large_value_is_progress(node):
+    """The receiver of a large value asks to be woken only by far more than arrives here within its timeout."""
+    page, chunks = value("slow", 16 * MIB), itertools.count()
+    with Proxy(node) as proxy, tensorway.connect(proxy.address, transport="tcp", timeout=2) as cache:
+
+        def trickle(chunk):
+            slow_bytes = min(len(chunk), 30) if next(chunks) == 3 else 0
+            for at in range(slow_bytes):
+                proxy.client.sendall(chunk[at : at + 1])
+                time.sleep(0.1)
+            return chunk[slow_bytes:]
+
+        assert cache.put(["k"], [page]).ok
+        proxy.edit_replies = trickle
+        assert cache.get(["k"]) == [page]
+
+
+def test_a_large_put_over_tcp_is_sent_whole_before_any_reply(node):
+    keys, values = [f"key{number}" for number in range(12)], [value(number, MIB) for number in range(12)]
+    with Proxy(node) as proxy, tensorway.connect(proxy.address, transport="tcp", timeout=20) as cache:
+        proxy.edit_replies = gate = Gate(b"")
+        with tensorway.connect(node.address) as other, ThreadPoolExecutor() as pool:
+            put = pool.submit(cache.put, keys, values)
+            eventually(lambda: other.exists(keys).ok)
+            gate.open()
+            assert put.result().ok
+        assert cache.get(keys) == values
 
 
 @pytest.mark.parametrize("late", ["put", "delete", "clear"])
