@@ -1,6 +1,6 @@
 """The manual's examples run, its commands are ones that Tensorway takes, and its links lead somewhere.
 
-The examples of runs.md are in runs/test_manual.py, and Ray's is in fleet/ray_hosts.py.
+The examples of runs.md are in runs/test_manual.py, Ray's in fleet/ray_hosts.py, and Transformers' in install/.
 """
 
 import re
@@ -43,7 +43,7 @@ def test_the_eic_example_stores_its_page(node):
 @each_page
 def test_whole_commands_are_taken_as_they_are_shown(page):
     for block in blocks(page, "sh|console"):
-        for line in re.findall(r"(?m)(?:^|\$ |do |  )tensorway (?!node ready)([^;\n]*)", block.replace("\\\n", "")):
+        for line in re.findall(r"(?m)(?:^|\$ |do |  )tensorway (?!node ready|--)([^;\n]*)", block.replace("\\\n", "")):
             check_line(shlex.split(line.replace("$ids", "").replace("$seconds", "1"), comments=True))
 
 
