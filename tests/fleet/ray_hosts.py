@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -129,3 +130,12 @@ def test_the_nodes_end_with_a_driver_that_is_killed():
     with Program(source) as driver:
         assert (driver.read(), running()) == ("True", 2)
     eventually(lambda: running() == 0, 60)
+
+
+def test_the_manuals_example_works(capsys):
+    [source] = re.findall(r"(?s)```python\n(.*?)```", (Path(__file__).parents[2] / "docs/deploy.md").read_text())
+    # This process has joined already, and the cluster has no CPU slots.
+    for shown, here in {"ray.init()": "", "16GiB": "8MiB", "@ray.remote": "@ray.remote(num_cpus=0)"}.items():
+        source = source.replace(shown, here)
+    exec(source.replace("connect(address)", "connect(address, timeout=60)"), {"__name__": "__main__"})
+    assert "True" in capsys.readouterr().out.splitlines()

@@ -4,10 +4,12 @@ import contextlib
 import json
 import os
 import pwd
+import re
 import shlex
 import shutil
 import subprocess
 import tempfile
+import textwrap
 import tomllib
 import zipfile
 from pathlib import Path
@@ -140,6 +142,14 @@ def test_each_kind_of_package_runs_the_main_job(user, built, with_transformers, 
     assert "Transport: shared memory" in printed
     assert "Tokens reused: 0 " not in printed
     assert "Same answer: yes" in printed
+
+
+def test_the_manuals_transformers_examples_run(user, with_transformers):
+    whole, own_loop = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/transformers.md").read_text())
+    source = whole + textwrap.indent(f"input_ids = inputs.input_ids\n{own_loop}print(prefix.reused_tokens)", "    ")
+    first, second = re.search(r"# (\d+), then (\d+)", whole).groups()
+    printed = user.run("python", "-c", source, venv=with_transformers)
+    assert re.findall(r"(?m)^\d+$", printed) == [first, second, second]
 
 
 @pytest.mark.parametrize("extra", sorted(PROJECT["project"]["optional-dependencies"].keys() - {"transformers"}))
