@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensorway import settings
 from tensorway.cache.nodes import TRANSPORTS
 from tensorway.errors import UsageError
 from tensorway.units import MIB
@@ -48,7 +49,7 @@ class _Flag:
 
     def locate(self, name: str) -> Path:
         """gflags resolves against the working directory; people expect the file's own folder to work too."""
-        path = _expand(name)
+        path = settings.typed_path(name)
         return path if os.path.lexists(path) else self.file.parent / path
 
 
@@ -56,7 +57,7 @@ def read_flags(path: str | os.PathLike[str] | None) -> Flags:
     """Returns the settings in a file and those that it includes. The last value of a flag wins."""
     if not path:
         return Flags()
-    last = {flag.name: flag for flag in _read(_expand(path), (), itertools.count(1))}
+    last = {flag.name: flag for flag in _read(settings.typed_path(os.fspath(path)), (), itertools.count(1))}
     timeouts = [_seconds(last[name]) for name in _TIMEOUTS if name in last]
     namespace, transport, token = (last[name] if name in last and last[name].value else None for name in _OURS)
     return Flags(
@@ -84,10 +85,6 @@ def _transport(flag: _Flag) -> str:
     if flag.value.lower() not in TRANSPORTS:
         raise UsageError(flag.explain(f"is {flag.value!r}. Choose auto, shm, tcp or ucx."))
     return flag.value.lower()
-
-
-def _expand(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)
 
 
 def _read(path: Path, including: tuple[_Flag, ...], includes: Iterator[int]) -> Iterator[_Flag]:

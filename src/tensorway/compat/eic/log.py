@@ -7,6 +7,7 @@ import time
 import weakref
 from pathlib import Path
 
+from tensorway import settings
 from tensorway.compat.eic.options import LogLevel
 from tensorway.errors import UsageError
 
@@ -58,7 +59,7 @@ class Log:
         self._file: _File | None = None
         if not folder:
             return
-        path = Path(os.path.realpath(os.path.expanduser(folder)))  # noqa: PTH111 (Path's raises on ~nobody)
+        path = Path(os.path.realpath(settings.typed_path(os.fspath(folder))))
         path /= f"eic-{socket.gethostname()}-{os.getpid()}.log"
         try:
             self._file = _files[path] = _files.get(path) or _File(path, self._level)
