@@ -6,7 +6,7 @@ CXX_FILES := $(shell find native tests -name '*.cpp' -o -name '*.h')
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test test-services test-engines test-faults test-install soak dist lint format bench bench-ucx test-arm clean
+.PHONY: run test test-services test-engines test-faults test-install soak dist lint format bench bench-sync bench-shards bench-ucx test-arm clean
 
 run: $(VENV)/built ## Two processes share a model's KV. ARGS="--model NAME" picks another model.
 	@$(BIN)/python examples/prefix_reuse.py $(ARGS)
@@ -46,17 +46,27 @@ format: $(VENV)/installed
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-bench: $(VENV)/built build/litdata build/rclone ## Needs root, micromamba, iproute2, rsync, and 10 GB of temporary disk.
+bench: $(VENV)/built ## Needs root, micromamba, iproute2, rsync, and 10 GB of temporary disk.
 	$(BIN)/python benchmarks/cache_beside_peers.py --record --chart build/speed.svg $(ARGS)
 	$(BIN)/python benchmarks/cache_under_load.py --record
 	$(BIN)/python benchmarks/fleet.py
 	$(BIN)/python benchmarks/node_at_rest.py
-	PATH=$(CURDIR)/build/rclone/bin:$$PATH $(BIN)/python benchmarks/sync_beside_rsync.py --record
-	$(BIN)/python benchmarks/sync_beside_rsync.py --traffic
-	PYTHONPATH=build/litdata $(BIN)/python benchmarks/shards_beside_peers.py --record
-	$(BIN)/tensorway bench shards
-	$(BIN)/python benchmarks/shards_at_scale.py
+	$(MAKE) bench-sync bench-shards
 	$(BIN)/python benchmarks/ledger.py
+
+SYNC_BENCH := $(BIN)/python benchmarks/sync_beside_rsync.py
+bench-sync: $(VENV)/built build/rclone ## The part of `make bench` that is beside rsync and rclone.
+	PATH=$(CURDIR)/build/rclone/bin:$$PATH $(SYNC_BENCH) --record
+	$(SYNC_BENCH) --record --peers rsync --trees small --files 200000 --slow 0
+	$(SYNC_BENCH) --record --peers rsync --rounds 3 --data 256MiB --delay 1
+	$(SYNC_BENCH) --record --peers rsync --rounds 3 --data 256MiB --delay 20 --trees large small medium folders
+	$(SYNC_BENCH) --traffic
+
+SHARDS_BENCH := PYTHONPATH=build/litdata $(BIN)/python benchmarks/shards_beside_peers.py --record
+bench-shards: $(VENV)/built build/litdata ## The part of `make bench` that is beside webdataset and LitData.
+	$(SHARDS_BENCH)
+	$(SHARDS_BENCH) --rounds 3 --kinds 1KiB --refill
+	$(SHARDS_BENCH) --rounds 3 --kinds 1KiB --samples 200000 --peers litdata
 
 # ucx_perftest listens on every interface, so it gets a network of its own.
 bench-ucx: $(VENV)/built ## Needs iproute2.

@@ -124,6 +124,13 @@ def _samples_of(which: tuple[str, int]) -> Iterator[dict[str, Any]]:
     yield from samples(*which)
 
 
+def drop_from_cache(folder: Path) -> None:
+    """Shuffled reads then bring the files back in single pages, which cost more to map than what a writer leaves."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def memory_mib(name: str) -> float:
     return int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
@@ -206,6 +213,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=list(READERS)[1:], default=["webdataset", "litdata"])
     parser.add_argument("--workers", type=int, default=0, help="for each reader; their memory is not counted")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--refill", action="store_true", help="drop the files' cache, for the first epoch to fill")
     parser.add_argument("--record", action="store_true", help="keep the figures in the ledger")
     options = parser.parse_args()
     os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
@@ -224,12 +232,19 @@ def main() -> None:
                 if "litdata" in packages:
                     pool.submit(convert, Path(scratch), kind, count).result()
             os.sync()
+            if options.refill:
+                drop_from_cache(Path(scratch))
             for reader, figures in race(work, ["tensorway", *options.peers], options.workers, options.rounds).items():
                 rows.append(row(kind, reader, figures))
                 metrics |= {f"{reader}_{kind.lower()}_{name}": value for name, value in figures.items()}
+    cache = "a page cache that shuffled reads filled" if options.refill else "the page cache that packing left"
+    print(
+        f"Shards: {options.samples:,} samples of 1 KiB and fewer of the others, {options.rounds} rounds, from {cache}:"
+    )
     print_table(rows, text_columns=2)
     if options.record:
-        record_figures("shards-beside-peers", metrics, {"samples": options.samples, "workers": options.workers})
+        shape = ("samples", "workers", "refill")
+        record_figures("shards-beside-peers", metrics, {name: getattr(options, name) for name in shape})
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -35,8 +36,13 @@ def make(tree: str, folder: Path, arguments: argparse.Namespace) -> bench.Worklo
 def speed(subjects: list[bench.Subject], top: Path, arguments: argparse.Namespace) -> None:
     figures = []
     for tree in arguments.trees:
-        figures += bench.measure(subjects, make(tree, top / tree, arguments), top, rounds=arguments.rounds)
+        workload = make(tree, top / tree, arguments)
+        figures += bench.measure(subjects, workload, top, rounds=arguments.rounds, slow_seconds=arguments.slow)
+        shutil.rmtree(workload.source)
+    print(f"Sync, with {f'a round trip of {arguments.delay:g} ms' if arguments.delay else 'no added delay'}:")
     print_figures(figures)
+    if any(figure.rounds < arguments.rounds for figure in figures):
+        print("A row of one round was too slow to repeat (see --slow), and had no round to warm up.")
     if arguments.record:
         ours = {figure.workload: figure.seconds for figure in figures if figure.subject == bench.Tensorway.name}
         metrics = {}
@@ -76,6 +82,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--trees", nargs="+", choices=_TREES, default=["large", "small"], help=trees)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--slow", type=float, default=10, metavar="SECONDS", help="a copy that takes longer runs once")
     parser.add_argument("--data", type=parse_size, default=GIB, metavar="SIZE")
     parser.add_argument("--files", type=int, default=20_000)
     parser.add_argument("--delay", type=float, default=0, metavar="MS", help="a round trip; needs root")

@@ -16,6 +16,7 @@ from sync.trees import make, names, noise, snapshot
 
 from support import COMMAND, MIB, run
 from tensorway import UsageError
+from tensorway.bench import sync as bench
 from tensorway.cli import sync_run
 from tensorway.cli.sync import sync as sync_command
 from tensorway.sync import SyncError, coordinator, excludes, sync_dir
@@ -185,6 +186,16 @@ def test_the_benchmark_reports_its_figures_and_leaves_nothing(tmp_path):
     assert 0.01 < figures["edit_wire_share"] <= 0.02
     assert 1 < figures["fan_out_copies"] <= 1.2
     assert names(folder) == []
+
+
+def test_a_slow_subject_of_the_benchmark_runs_once(tmp_path):
+    workload = bench.Workload(bench.make_small(tmp_path / "small", 3), "small", "unchanged")
+    with bench.private_node(tmp_path) as node:
+        figures = bench.measure([node], workload, tmp_path, rounds=3, slow_seconds=0)
+    assert [(figure.workload, figure.rounds, figure.files) for figure in figures] == [
+        ("small", 1, 3),
+        ("unchanged", 1, 3),
+    ]
 
 
 def test_sync_resolves_after_a_bare_import_and_brings_neither_the_cache_nor_ray():

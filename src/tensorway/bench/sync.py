@@ -1,17 +1,21 @@
 """Times whole `tensorway sync` commands through a private node, and counts what they send."""
 
 import contextlib
+import io
 import itertools
 import json
+import math
 import os
 import resource
 import shutil
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from subprocess import PIPE
 from typing import Any, NamedTuple, Protocol
@@ -49,6 +53,7 @@ class Figure:
     subject: str
     files: int
     data_bytes: int
+    rounds: int
     seconds: float  # the median
     fastest_seconds: float
     slowest_seconds: float
@@ -56,6 +61,12 @@ class Figure:
     # The sum over each end's processes, idle ones too.
     sender_peak_bytes: int
     server_peak_bytes: int
+
+
+@dataclass
+class _Time:
+    seconds: float = 0
+    cpu_seconds: float = 0
 
 
 class Tensorway:
@@ -111,43 +122,65 @@ def make_small(folder: Path, files: int, *, size: int = SMALL_FILE_BYTES, per_fo
     return folder
 
 
-def measure(subjects: Sequence[Subject], workload: Workload, top: Path, *, rounds: int) -> list[Figure]:
-    """The subjects take turns in each round. One more comes first, untimed, in which their memory is watched.
+def measure(
+    subjects: Sequence[Subject], workload: Workload, top: Path, *, rounds: int, slow_seconds: float = math.inf
+) -> list[Figure]:
+    """The subjects take turns in each round. One more comes first, in which their memory is watched.
 
+    That one counts only for a subject that took over `slow_seconds` in it, and which then sits out the others.
     Every copy is compared with the source.
     """
     source, steps = workload.source, [name for name in workload[1:] if isinstance(name, str)]
     peaks: dict[tuple[str, str], tuple[int, int]] = {}
-    times: dict[tuple[str, str], list[tuple[float, float]]] = {}
+    times: dict[tuple[str, str], list[_Time]] = {}
+    slow: set[str] = set()
     for number, subject in itertools.product(range(rounds + 1), subjects):
-        target = top / next(_TARGET_NAMES)
+        if subject.name in slow:
+            continue
+        target, taken = top / next(_TARGET_NAMES), dict[str, _Time]()
         for step in steps:
             if step == workload.edited:
-                for file in source.rglob("*.bin"):
-                    _edit(file)
-            if number:
-                times.setdefault((step, subject.name), []).append(_time(subject, source, target))
-            else:
-                peaks[step, subject.name] = peak_bytes(subject, source, target)
+                for name in _files(source):
+                    _edit(source / name)
+            with _timed(subject) as taken[step]:
+                if number:
+                    _finish(subject.start(source, target))
+                else:
+                    peaks[step, subject.name] = peak_bytes(subject, source, target)
+        if not number and taken[workload.first].seconds > slow_seconds:
+            slow.add(subject.name)
+        if number or subject.name in slow:
+            for step in steps:
+                times.setdefault((step, subject.name), []).append(taken[step])
         _check_copy(source, target)
         shutil.rmtree(target)
-    sizes, figures = [file.stat().st_size for file in source.rglob("*.bin")], []
+    sizes, figures = _sizes(source), []
     for key in itertools.product(steps, [subject.name for subject in subjects]):
-        seconds, cpu_seconds = zip(*times[key], strict=True)
-        spread = statistics.median(seconds), min(seconds), max(seconds)
+        seconds, cpu_seconds = zip(*map(astuple, times[key]), strict=True)
+        spread = len(seconds), statistics.median(seconds), min(seconds), max(seconds)
         figures.append(Figure(*key, len(sizes), sum(sizes), *spread, statistics.mean(cpu_seconds), *peaks[key]))
     return figures
 
 
 def peak_bytes(subject: Subject, source: Path, target: Path) -> tuple[int, int]:
     """The most resident memory of the command's processes, and of the server's."""
-    command, sender, server = subject.start(source, target), 0, 0
-    while command.poll() is None:
-        sender = max(sender, sum(map(_peak_bytes, _family(command.pid))))
-        server = max(server, sum(map(_peak_bytes, _family(subject.server_pid))))
-        time.sleep(0.005)
-    _finish(command)
-    return sender, server
+
+    def watch() -> tuple[int, int]:
+        started, sender, server = time.monotonic(), 0, 0
+        # The kernel keeps each process's peak, so a long sync can be looked at seldom, and is not slowed.
+        while not ended.wait(max((time.monotonic() - started) / 50, 0.005)):
+            sender = max(sender, sum(map(_peak_bytes, _family(command.pid))))
+            server = max(server, sum(map(_peak_bytes, _family(subject.server_pid))))
+        return sender, server
+
+    command, ended = subject.start(source, target), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        peaks = pool.submit(watch)
+        try:
+            _finish(command)
+        finally:
+            ended.set()
+    return peaks.result()
 
 
 def edit_share(tensorway: Tensorway, large: Path, target: Path) -> float:
@@ -156,7 +189,7 @@ def edit_share(tensorway: Tensorway, large: Path, target: Path) -> float:
     tensorway.copy(file, target)
     _edit(file)
     wire_bytes: int = tensorway.copy(file, target)["wire_bytes"]
-    _check_file(file, target / file.name)
+    _check_file(str(file), str(target / file.name))
     shutil.rmtree(target)
     return wire_bytes / file.stat().st_size
 
@@ -168,7 +201,7 @@ def fan_out_copies(tensorway: Tensorway, source: Path, target: Path) -> float:
     for copy in targets:
         _check_copy(source, copy)
     shutil.rmtree(target)
-    return wire_bytes / sum(file.stat().st_size for file in source.rglob("*.bin"))
+    return wire_bytes / sum(_sizes(source))
 
 
 def _edit(file: Path) -> None:
@@ -180,16 +213,17 @@ def _edit(file: Path) -> None:
     os.utime(file, (before.st_atime, before.st_mtime - 10))
 
 
-def _time(subject: Subject, source: Path, target: Path) -> tuple[float, float]:
+@contextlib.contextmanager
+def _timed(subject: Subject) -> Iterator[_Time]:
     def cpu_seconds() -> float:
         ended = resource.getrusage(resource.RUSAGE_CHILDREN)
         return ended.ru_utime + ended.ru_stime + sum(map(_cpu_seconds, _family(subject.server_pid)))
 
-    cpu_before, started = cpu_seconds(), time.perf_counter()
-    _finish(subject.start(source, target))
-    seconds = time.perf_counter() - started
+    taken, cpu_before, started = _Time(), cpu_seconds(), time.perf_counter()
+    yield taken
+    taken.seconds = time.perf_counter() - started
     time.sleep(0.05)  # The server's process for this sync may still be ending.
-    return seconds, cpu_seconds() - cpu_before
+    taken.cpu_seconds = cpu_seconds() - cpu_before
 
 
 def _finish(command: subprocess.Popen[str]) -> str:
@@ -199,13 +233,23 @@ def _finish(command: subprocess.Popen[str]) -> str:
     return output
 
 
+def _files(source: Path) -> Iterator[str]:
+    """As strings, since making a Path takes longer than syncing a small file."""
+    for folder, _, names in os.walk(source):
+        yield from (f".{folder.removeprefix(str(source))}/{name}" for name in names)
+
+
+def _sizes(source: Path) -> list[int]:
+    return [os.lstat(f"{source}/{name}").st_size for name in _files(source)]
+
+
 def _check_copy(source: Path, target: Path) -> None:
-    for file in source.rglob("*.bin"):
-        _check_file(file, target / file.relative_to(source))
+    for name in _files(source):
+        _check_file(f"{source}/{name}", f"{target}/{name}")
 
 
-def _check_file(file: Path, copy: Path) -> None:
-    with file.open("rb", buffering=0) as one, copy.open("rb", buffering=0) as other:
+def _check_file(file: str, copy: str) -> None:
+    with io.FileIO(file) as one, io.FileIO(copy) as other:
         while (piece := one.read(64 * KIB)) == other.read(64 * KIB):
             if not piece:
                 return

@@ -66,12 +66,15 @@ def sync(
 def print_figures(figures: Sequence[bench.Figure]) -> None:
     """The last column is Tensorway's speed as a multiple of that row's."""
     ours = {figure.workload: figure.seconds for figure in figures if figure.subject == bench.Tensorway.name}
-    rows = [["workload", "files", "with", "seconds", "range", "CPU s/GB", "sender MiB", "server MiB", "times"]]
+    rows = [
+        ["workload", "files", "with", "rounds", "seconds", "range", "CPU s/GB", "sender MiB", "server MiB", "times"]
+    ]
     rows += [
         [
             figure.workload,
             f"{figure.files:,} x {format_size(figure.data_bytes / figure.files)}",
             figure.subject,
+            str(figure.rounds),
             f"{figure.seconds:.3f}",
             f"{figure.fastest_seconds:.3f}-{figure.slowest_seconds:.3f}",
             f"{figure.cpu_seconds / figure.data_bytes * 1e9:.2f}",
