@@ -10,6 +10,7 @@
 #include "client/part.h"
 #include "copy/helpers.h"
 #include "python/common.h"
+#include "python/files.h"
 #include "python/node.h"
 #include "python/py_batch.h"
 #include "wire/interleave.h"
@@ -207,4 +208,5 @@ NB_MODULE(_native, m) {
   tensorway::bind_file(m);
   tensorway::bind_client(m);
   tensorway::bind_node(m);
+  tensorway::bind_files(m);
 }

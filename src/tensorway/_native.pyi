@@ -3,6 +3,9 @@
 import builtins
 import enum
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+_Entry = TypeVar("_Entry")
 
 DISK_HEADER_BYTES: int
 FILE_MAGIC: int
@@ -25,6 +28,30 @@ def crc32c_at(address: int, size: int) -> int: ...
 def file_bytes(arena_bytes: int, max_keys: int) -> int: ...
 def make_huge_pages(fd: int, file_bytes: int) -> None: ...
 def register_tensor_type(tensor_type: type) -> None: ...
+def list_folder(
+    folder: int, most: int, make_entry: Callable[[bytes, int, int, int], _Entry]
+) -> tuple[list[_Entry], list[int], list[tuple[bytes, bool]]]:
+    """Up to `most` more names from the descriptor's position; fewer than half of that only at the end.
+
+    Gives `make_entry(name, mode, size, mtime_ns)` for the regular files, and their ctimes; then each other name, or one
+    that could not be examined, with whether it is a folder.
+    """
+
+def differing(folder: int, entries: list[_Entry]) -> list[int]:
+    """The indexes of all entries but the regular files that the folder has with that mode, size and mtime."""
+
+def parse_integers(column: list[bytes], out: object) -> bool:
+    """Fills an array of int64. False unless each member is bare digits that fit, with a minus sign at most."""
+
+class MappedShards:
+    """Reads samples through mappings. The arguments are the arrays of a `shards.table.Table`."""
+
+    def __init__(self, first: object, base: object, distance: object, size: object) -> None: ...
+    def add(self, fd: int, size: int, samples: int) -> None:
+        """Maps the next shard. The descriptor is not kept."""
+
+    def read(self, samples: object, most_bytes: int) -> list[bytes] | None:
+        """Their fields. None if those are larger, lie outside a shard, or cannot be read: there is no SIGBUS."""
 
 class Moved(Exception):
     """The node does not serve the revision that placed these keys. Nothing more took effect."""

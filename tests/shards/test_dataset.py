@@ -6,6 +6,7 @@ import os
 import pickle
 import resource
 import shutil
+import signal
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -179,6 +180,24 @@ def test_a_cut_under_a_mapped_shard_is_an_error_and_not_a_crash_or_zeros(tmp_pat
     assert str(path) not in Path("/proc/self/maps").read_text()
 
 
+def test_mapped_reads_leave_the_programs_own_sigbus_handler_in_place(tmp_path):
+    path = pack(tmp_path / "data", 42) / "shard-000000.tar"
+    data, caught = Dataset(path), []
+    before = signal.signal(signal.SIGBUS, lambda *_: caught.append(True))
+    try:
+        assert list(data) == list(data) == ALL[:42]
+        assert str(path) in Path("/proc/self/maps").read_text()
+        os.truncate(path, 0)
+        for _ in range(2):
+            with pytest.raises(ShardError, match="was cut at offset"):
+                data.__getitems__(range(42))
+        assert not caught
+        signal.raise_signal(signal.SIGBUS)
+        assert caught
+    finally:
+        signal.signal(signal.SIGBUS, before)
+
+
 def test_samples_read_alike_from_a_cold_cache(folder):
     data = Dataset(folder)
     for _ in range(3):
@@ -197,6 +216,13 @@ def test_an_index_that_points_outside_its_shard_is_refused(folder):
         forged.write(file)
     with pytest.raises(ShardError, match="does not fit"):
         Dataset(folder)[0]
+
+
+def test_an_index_whose_count_of_fields_is_off_by_a_whole_byte_is_refused(tmp_path):
+    path = pack(tmp_path, 64) / "shard-000000.tar.twindex"
+    forge(path, {"layouts": [["__key__", *"abcdef"]]})
+    with pytest.raises(ShardError, match="does not fit"):
+        Dataset(tmp_path)
 
 
 def forge(path, change_header=None, change_body=lambda body: body):

@@ -265,9 +265,9 @@ SQUARE = torch.arange(4.0).reshape(2, 2)
 @pytest.mark.parametrize(
     ("suffix", "members", "is_stacked"),
     [
-        ("cls", [b"0", b"007", b"9223372036854775806"], True),
+        ("cls", [b"0", b"007", b"-3", b"9223372036854775807"], True),
         ("cls", [b"1", b"-2", b" 3\n", b"1_0"], False),
-        ("cls", [b"1", b"9223372036854775807"], False),
+        ("cls", [b"1", b"+2"], False),
         ("npy", npys(GRID, -GRID), True),
         ("npy", npys(np.float16(1), np.float16(2)), True),
         ("npy", npys(GRID, GRID.astype("f8")), False),
@@ -387,3 +387,7 @@ def test_damaged_pickles_fail_or_load_but_never_crash():
         except Exception:
             continue
     assert loaded > 100
+
+
+def test_a_label_too_large_for_a_tensor_is_not_stacked_as_another():
+    assert stack_all(Decoders(True, trust_pickle=False).get("cls"), [b"1", b"9223372036854775808"]) is None

@@ -88,6 +88,18 @@ def test_edited_files_do_not_wait_for_one_anothers_answers(file_node, tmp_path, 
     assert (max(under_way), report["bytes_sent"] < 90 * 4 * KIB) == (together, True)
 
 
+def test_an_edited_file_of_one_piece_costs_one_round_trip(file_node, tmp_path, target, monkeypatch):
+    source = make(tmp_path / "two", {name: noise(name, 80 * KIB) for name in "ab"})
+    shutil.copytree(source, target)
+    for name in "ab":
+        patch(source / name, 0, b"an edit")
+        set_mtime(source / name, 0)
+    post, posted = Channel.post, []
+    monkeypatch.setattr(Channel, "post", lambda self, message: (posted.append(type(message)), post(self, message)))
+    assert sync_dir(source, file_node.at(target), fsync=False)["bytes_sent"] == 2 * 4 * KIB
+    assert posted[1:-1] == [messages.Begin, messages.Compare] * 2 + [messages.End] * 2
+
+
 def test_a_damaged_copy_that_a_relay_skipped_does_not_spread(file_node, source, folders):
     shutil.copytree(source, folders[0])
     for name in ("large", "d0/0"):

@@ -14,7 +14,7 @@ from sync.trees import litter, make, names, noise, patch, set_mtime, snapshot
 
 from support import KIB, MIB, eventually
 from tensorway import UsageError
-from tensorway.sync import SyncError
+from tensorway.sync import SyncError, sync_dir
 from tensorway.sync.source import Source
 
 SECOND = 10**9
@@ -371,3 +371,21 @@ def test_a_log_that_is_being_appended_to_arrives_as_far_as_it_was(sync, source, 
         sync()
     assert len((target / "log").read_bytes()) > 50
     assert log.read_bytes().startswith((target / "log").read_bytes())
+
+
+@pytest.mark.parametrize(("count", "width"), [(255, 1), (256, 1), (257, 1), (1100, 1), (300, 255)])
+def test_every_name_of_a_folder_arrives_wherever_its_listings_end(source, target, count, width):
+    make(source, {f"{number:0{width}}": "" if number % 50 else None for number in range(count)})
+    sync_dir(source, target, fsync=False)
+    assert snapshot(target) == snapshot(source)
+
+
+def test_a_flush_in_the_middle_of_a_listing_does_not_lose_its_folder(source, target, tmp_path, monkeypatch):
+    files = {f"{folder:02}/{folder}-{number}": "same" for folder in range(12) for number in range(3)}
+    sync_dir(make(source, files), target, fsync=False)
+    shutil.copytree(target, tmp_path / "snapshot", copy_function=os.link)
+    for name in files:
+        (source / name).chmod(0o600)
+    monkeypatch.setattr("tensorway.sync.writer._MAX_WAITING", 34)
+    assert sync_dir(source, target)["files_sent"] == 0
+    assert snapshot(target) == snapshot(source)

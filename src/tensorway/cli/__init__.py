@@ -1,5 +1,6 @@
 """The `tensorway` command: one module for each subcommand."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -18,8 +19,12 @@ def _run_plain_sync() -> bool:
     # Typer's start-up alone takes as long as a whole rsync of an unchanged tree.
     if sys.argv[1:2] != ["sync"]:
         return False
+    # What the imports make lasts to the end, so searching it for cycles would only add a tenth to the start.
+    gc.disable()
     from tensorway.cli import sync_run
 
+    gc.freeze()
+    gc.enable()
     return sync_run.run_if_plain(sys.argv[2:])
 
 

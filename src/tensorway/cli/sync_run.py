@@ -1,7 +1,6 @@
 """What `tensorway sync` does, apart from Typer: importing that takes longer than checking 20,000 files."""
 
 import contextlib
-import gc
 import os
 import sys
 import threading
@@ -28,7 +27,6 @@ def run_if_plain(arguments: Sequence[str]) -> bool:
         run(**parsed)
     else:
         return False
-    gc.freeze()  # The exit then need not search every module for cycles.
     return True
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tensorway import _native
 from tensorway.errors import UsageError
 from tensorway.shards import arrays, names, pickles, tar
 from tensorway.shards.errors import import_extra
@@ -28,7 +29,6 @@ IMAGES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm
 _IMAGE_STYLE = re.compile(r"pil(?P<pil>l|rgb|rgba|)|(?P<torch>torch)?(?P<mode>l|rgb|rgba)(?P<bytes>8)?")
 # Pillow goes by content, not by name, and would hand PostScript to Ghostscript.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
-_LARGEST_INTEGER = np.iinfo(np.int64).max
 
 
 class Decoders:
@@ -108,12 +108,8 @@ def stack_all(function: Function, column: list[bytes]) -> Any:
 
 
 def _stack_integers(column: list[bytes]) -> arrays.Array | None:
-    text = b" ".join(column)
-    if not all(column) or len(text.translate(None, b"0123456789")) != len(column) - 1:
-        return None
-    numbers = np.fromstring(text, np.int64, sep=" ")
-    # One that is too large comes out as the largest.
-    return numbers if numbers.max() < _LARGEST_INTEGER else None
+    numbers = np.empty(len(column), np.int64)
+    return numbers if _native.parse_integers(column, numbers) else None
 
 
 def _gunzip(then: Function | None, data: bytes) -> Any:

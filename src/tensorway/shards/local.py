@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import os
 import resource
 import threading
@@ -11,71 +12,78 @@ from typing import Any
 
 import numpy as np
 
-from tensorway import host
+from tensorway import _native, host
 from tensorway.shards.catalog import Shard
 from tensorway.shards.errors import ShardError, describe
 from tensorway.shards.files import LocalFile, local_stamp
 from tensorway.shards.index import Numbers
-from tensorway.shards.mapped import MappedFiles
-from tensorway.shards.table import Places, wrong_index
-from tensorway.units import KIB
+from tensorway.shards.table import Places, Table, wrong_index
+from tensorway.units import KIB, MIB
 
 # Up to here, one read and a copy of each member out of it cost less than a read for each member.
 MAX_SPAN_BYTES = 32 * KIB
 # A mapping pays where a system call costs more than the copy, and where one fault maps samples that this process will
 # come back for. So it is for small samples that fit in memory, once a share of them has been read.
-MAX_MAPPED_SPAN_BYTES = 8 * KIB
+MAX_MAPPED_SAMPLE_BYTES = 8 * KIB
 MAX_MAPPED_SHARDS = 4096
+ALWAYS_FITS_BYTES = 128 * MIB
 MIN_MAPPED_SAMPLES = 16
-SHARE_READ_BEFORE_MAPPING = 1 / 32
+SHARE_READ_BEFORE_MAPPING = 1 / 128
 
 # The descriptors that all readers keep open. They leave most of the process's limit to the rest of the program.
 _kept: set[int] = set()
 
 
 class LocalReader:
-    def __init__(self, shards: Sequence[Shard]) -> None:
-        self._shards = shards
+    def __init__(self, shards: Sequence[Shard], table: Table) -> None:
+        self._shards, self._table = shards, table
         self._descriptors = np.full(len(shards), -1)
         self._locks: dict[int, threading.Lock] = {}
         self._sizes = np.array([shard.stamp.size for shard in shards])
-        self._bytes_until_mapping = self._sizes.sum() * SHARE_READ_BEFORE_MAPPING
+        self._samples_until_mapping = len(table) * SHARE_READ_BEFORE_MAPPING
         self._is_cold = False
         weakref.finalize(self, _close, self._descriptors)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LocalReader, (self._shards,)
+        return LocalReader, (self._shards, self._table)
 
-    def read(self, places: Places) -> list[bytes]:
+    def read(self, samples: Numbers) -> list[bytes]:
         blocks = _blocks_read()
-        fields = self._read_fields(places)
+        fields = self._read_mapped(samples) or self._read_places(self._table.locate(samples))
         self._is_cold = _blocks_read() != blocks
         return fields
 
-    def _read_fields(self, places: Places) -> list[bytes]:
+    def _read_mapped(self, samples: Numbers) -> list[bytes] | None:
+        """None leaves them to system calls, which also name any fault."""
+        if len(samples) < MIN_MAPPED_SAMPLES or self._samples_until_mapping > 0 or self._is_cold or not self._mapped:
+            return None
+        return self._mapped.read(samples, MAX_MAPPED_SAMPLE_BYTES * len(samples))
+
+    def _read_places(self, places: Places) -> list[bytes]:
         end = places.distance + places.size
         span = np.maximum.reduceat(end, places.bounds[:-1])
         total = int(span.sum())
-        # An index is input too, and must not steer a read out of its shard's mapping.
         if (outside := places.base + span > self._sizes[places.shard]).any():
             raise wrong_index(self._shards[places.shard[outside.argmax()]])
         if total > MAX_SPAN_BYTES * len(span):
             return self._read(*places.ranges())
-        if total <= MAX_MAPPED_SPAN_BYTES * len(span) and len(span) >= MIN_MAPPED_SAMPLES:
-            mapped = self._mapped if self._bytes_until_mapping <= 0 and not self._is_cold else None
-            if mapped and (fields := mapped.read(*places.ranges())):
-                return fields
-            self._bytes_until_mapping -= total
+        if total <= MAX_MAPPED_SAMPLE_BYTES * len(span):
+            self._samples_until_mapping -= len(span)
         spans = self._read(places.shard, places.base, span)
         cuts = zip(places.owner.tolist(), places.distance.tolist(), end.tolist(), strict=True)
         return [spans[owner][start:stop] for owner, start, stop in cuts]
 
     @functools.cached_property
-    def _mapped(self) -> MappedFiles | None:
+    def _mapped(self) -> _native.MappedShards | None:
         are_local = all(isinstance(shard.file, LocalFile) for shard in self._shards)
-        if are_local and len(self._shards) <= MAX_MAPPED_SHARDS and self._sizes.sum() <= host.available_memory() / 2:
+        fits = self._sizes.sum() <= ALWAYS_FITS_BYTES or self._sizes.sum() <= host.available_memory() / 2
+        if are_local and fits and len(self._shards) <= MAX_MAPPED_SHARDS:
             with contextlib.suppress(OSError, ShardError):
-                return MappedFiles(self._sizes.tolist(), self._open)
+                mapped = self._table.for_mapping()
+                for number, shard in enumerate(self._shards):
+                    with io.FileIO(self._open(number)) as file:
+                        mapped.add(file.fileno(), shard.stamp.size, shard.contents.header.samples)
+                return mapped
         return None
 
     def _read(self, shards: Numbers, offsets: Numbers, sizes: Numbers) -> list[bytes]:

@@ -20,7 +20,7 @@ from tensorway.units import KIB, MIB
 
 # Small batches are read several at a time. Locally that spreads the cost of locating them, and stays within the CPU's
 # cache; remotely it gives requests to merge and to overlap.
-LOCAL_WINDOW_BYTES = MIB
+LOCAL_WINDOW_BYTES = 512 * KIB
 REMOTE_WINDOW_BYTES = 4 * MIB
 MIN_HELD_SAMPLE_BYTES = 8 * KIB
 MAX_HELD_SAMPLE_BYTES = 32 * MIB
@@ -39,7 +39,7 @@ class Reader:
         self.shards = shards
         self._is_remote = np.array([isinstance(shard.file, RemoteFile) for shard in shards])
         self.table = Table(shards, with_checksums=bool(self._is_remote.any()))
-        self._local = LocalReader(shards)
+        self._local = LocalReader(shards, self.table)
         self._remote = RemoteReader(shards, self.table.checksum, cache) if self._is_remote.any() else None
         self._sample_bytes = sum(shard.stamp.size for shard in shards) // max(len(self.table), 1)
 
@@ -101,6 +101,8 @@ class Reader:
             yield window
 
     def _read_window(self, batches: list[Numbers]) -> list[Raw]:
+        if len(batches) == 1:
+            return [self.read(batches[0])]
         _, layouts, fields = self.read(np.concatenate(batches))
         counts = self.table.field_counts
         cut, sample, field = [], 0, 0
@@ -112,11 +114,10 @@ class Reader:
         return cut
 
     def _read_fields(self, samples: Numbers) -> list[bytes]:
+        if not self._remote or not (is_remote := self._is_remote[self.table.shard_of(samples)]).any():
+            return self._local.read(samples)
         places = self.table.locate(samples)
-        if not self._remote:
-            return self._local.read(places)
-        is_remote = self._is_remote[places.shard]
-        if is_remote.all() or not is_remote.any():
-            return (self._remote if is_remote[0] else self._local).read(places)
+        if is_remote.all():
+            return self._remote.read(places)
         sources = [iter(self._read_fields(samples[which])) for which in (~is_remote, is_remote)]
         return [next(sources[which]) for which in is_remote[places.owner].tolist()]

@@ -100,7 +100,8 @@ def _find_local(text: str) -> Iterator[LocalFile]:
             yield from map(LocalFile, inside)
         else:
             raise UsageError(
-                f"The folder {match} holds no .tar files. For those in its subfolders, pass '{match}/**/*.tar'."
+                f"The folder {match} holds no .tar files. For those in its subfolders, pass '{match}/**/*.tar'. "
+                "To make shards of loose files, run: tensorway shards pack"
             )
 
 

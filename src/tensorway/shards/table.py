@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorway import _native
 from tensorway.shards import index
 from tensorway.shards.catalog import Shard
 from tensorway.shards.errors import ShardError
@@ -57,10 +58,10 @@ class Table:
             columns = [self.layout[samples], self._base[samples], self._distance[fields], self._size[fields]]
             shard.contents.read_columns([*columns, self.checksum[fields]])
             is_sound = columns[0].max(initial=0) < max(len(renumbered[number]), 1)
-            if is_sound:
-                self._number(samples, np.array(renumbered[number], self.layout.dtype))
             furthest = max(int(column.max(initial=0)) for column in columns[1:])
-            if not is_sound or self._first[samples.stop] != fields.stop or furthest > shard.stamp.size:
+            if not is_sound or furthest > shard.stamp.size:
+                raise wrong_index(shard)
+            if self._number(samples, np.array(renumbered[number], self.layout.dtype)) != fields.stop:
                 raise wrong_index(shard)
 
     def __len__(self) -> int:
@@ -81,9 +82,16 @@ class Table:
             self.shard_of(samples), base.astype(wide), bounds, owner, row, distance.astype(wide), size.astype(wide)
         )
 
-    def _number(self, samples: slice, layout_numbers: Numbers) -> None:
-        """Gives a shard's samples the table's numbers for their layouts and first fields."""
+    def for_mapping(self) -> _native.MappedShards:
+        """With no shard added yet."""
+        return _native.MappedShards(self._first, self._base, self._distance, self._size)
+
+    def _number(self, samples: slice, layout_numbers: Numbers) -> int:
+        """Gives a shard's samples the table's numbers for their layouts and first fields. Returns where they end."""
+        end = int(self._first[samples.start])
         for start in range(samples.start, samples.stop, MIB // 4):
             stop = min(start + MIB // 4, samples.stop)
             self.layout[start:stop] = layout = layout_numbers[self.layout[start:stop]]
-            self._first[start + 1 : stop + 1] = self._counts[layout].cumsum() + int(self._first[start])
+            self._first[start + 1 : stop + 1] = ends = self._counts[layout].cumsum() + end
+            end = int(ends[-1])
+        return end

@@ -21,6 +21,8 @@ from tensorway.units import MIB, parse_size
 
 MAX_NAME_BYTES = 4096
 
+# Whole, aligned writes let the page cache use large folios, which are quicker to fill and many times quicker to map.
+_WRITE_BYTES = MIB
 _FLUSH_BYTES = 16 * MIB
 _PADDING = [bytes(-size % BLOCK) for size in range(BLOCK)]
 _PLAIN_KEY = re.compile(r"[A-Za-z0-9][\w-]{0,99}", re.ASCII)
@@ -249,14 +251,14 @@ class _ShardFile:
         self.keys.add(key)
         self._pending += pieces
         self.size, self._last_header_offset = start + size, start + fields[-3] - BLOCK
-        if self.size - self._written >= MIB // 4:
+        if self.size - self._written >= _WRITE_BYTES:
             if self.size // _FLUSH_BYTES != self._written // _FLUSH_BYTES:
                 self._flusher.start(self._path, only_if_idle=True)
-            self._write_pending()
+            self._write_up_to(self.size - self.size % _WRITE_BYTES)
 
     def finish(self) -> None:
         self._pending.append(tar.END_MARKER)
-        self._write_pending()
+        self._write_up_to(self.size + len(tar.END_MARKER))
         self._flusher.start(self._path)
         with self.file:
             probe = index.probe(*(os.pread(self.file.fileno(), BLOCK, at) for at in (0, self._last_header_offset)))
@@ -264,9 +266,9 @@ class _ShardFile:
         with disk.replacing(Path(f"{self._path}{index.EXTENSION}"), mtime_ns=self._path.stat().st_mtime_ns) as file:
             built.write(file)
 
-    def _write_pending(self) -> None:
-        data, self._pending = memoryview(b"".join(self._pending)), []
-        self._written += len(data)
+    def _write_up_to(self, end: int) -> None:
+        pending, count = memoryview(b"".join(self._pending)), end - self._written
+        data, self._pending, self._written = pending[:count], [bytes(pending[count:])], end
         while data:
             data = data[self.file.write(data) :]
 

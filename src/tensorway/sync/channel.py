@@ -28,9 +28,11 @@ _HOLD_SECONDS = 0.002
 _PROGRESS_SECONDS = 0.25
 # A wait is counted in slices, so that a process that was itself suspended does not blame its peer.
 _SLICES = 4
+_NO_PAYLOAD = memoryview(b"")
 
 # The sizes of the body and of the payload, and a checksum over both.
 _HEADER = struct.Struct("<IIQ")
+_encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(AnyMessage).decode
 
 Kind = TypeVar("Kind", bound=Message)
@@ -42,7 +44,7 @@ class PeerFailedError(SyncError):
 
 def frame(message: Message, payload: bytes | memoryview = b"") -> bytes:
     """All that goes before the payload."""
-    body = msgspec.msgpack.encode(message)
+    body = _encode(message)
     return _HEADER.pack(len(body), len(payload), xxh3_64_intdigest(payload, xxh3_64_intdigest(body))) + body
 
 
@@ -63,12 +65,13 @@ class Channel:
         self.witness: Channel | None = None
         # Within one process there is no delay to hide, and descriptors are scarcer.
         self.is_local = False
-        self.payload = memoryview(b"")
+        self.payload = _NO_PAYLOAD
         self.on_close: Callable[[], object] = lambda: None
         self._read_fd, self._write_fd = read_fd, write_fd
         self._buffer = memoryview(b"")
         self._inbox = bytearray()
-        self._outbox = bytearray()
+        self._outbox: list[bytes] = []
+        self._outbox_bytes = 0
         self._hold_until = 0.0
         self._preamble = PREAMBLE
         self._greeted = self._ended = self._closed = self._beat_due = False
@@ -85,17 +88,19 @@ class Channel:
         self._retimed.set()
 
     def send(self, message: Message, payload: bytes | memoryview = b"") -> None:
-        self._send(frame(message, payload), payload)
+        self._outbox.append(frame(message, payload))
+        self._send(payload)
 
     def post(self, message: Message) -> None:
         """As `send`, but messages in quick succession leave together: at the latest before `receive` reads again."""
-        self._outbox += frame(message)
-        if len(self._outbox) > _OUTBOX_BYTES or time.monotonic() > self._hold_until:
+        self._outbox.append(head := frame(message))
+        self._outbox_bytes += len(head)
+        if self._outbox_bytes > _OUTBOX_BYTES or time.monotonic() > self._hold_until:
             self.flush()
 
     def flush(self) -> None:
         if self._outbox:
-            self._send(b"", b"")
+            self._send(b"")
 
     def receive(self) -> Message:
         """The next message that is not a beat. Its `payload` is good until the next call."""
@@ -134,7 +139,7 @@ class Channel:
 
     def say_last(self, message: Message) -> None:
         """Sends a last message, and reads on for a while: closing with bytes unread could reset it away."""
-        head, self._outbox = bytes(self._outbox + frame(message)), bytearray()
+        head = self._empty_outbox() + frame(message)
         with contextlib.suppress(LostError):
             with self._writing:
                 self._write(head, b"", read_ahead=False)
@@ -170,11 +175,14 @@ class Channel:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _send(self, head: bytes, payload: bytes | memoryview) -> None:
+    def _empty_outbox(self) -> bytes:
+        frames, self._outbox, self._outbox_bytes = self._outbox, [], 0
+        return b"".join(frames)
+
+    def _send(self, payload: bytes | memoryview) -> None:
+        head = self._empty_outbox()
         if self.leads:
             self.check()
-        if self._outbox:
-            head, self._outbox = bytes(self._outbox + head), bytearray()
         with self._writing:
             if self._beat_due:
                 head, self._beat_due = frame(self.meter) + head, False
@@ -233,15 +241,20 @@ class Channel:
     def _next(self) -> Message:
         if not self._greeted:
             self._greet()
-        self._fill(_HEADER.size)
-        body_bytes, payload_bytes, checksum = _HEADER.unpack_from(self._inbox)
+        inbox = self._inbox
+        if len(inbox) < _HEADER.size:
+            self._fill(_HEADER.size)
+        body_bytes, payload_bytes, checksum = _HEADER.unpack_from(inbox)
         if body_bytes > MAX_BODY_BYTES or payload_bytes > PIECE_BYTES:
             raise self.violation("a message that is too long")
-        end = _HEADER.size + body_bytes
-        self._fill(end)
-        body = self._inbox[_HEADER.size : end]
-        del self._inbox[:end]
-        self._read_payload(payload_bytes)
+        body: bytearray | memoryview
+        if not payload_bytes and (end := _HEADER.size + body_bytes) <= len(inbox):
+            body, self.payload = inbox[_HEADER.size : end], _NO_PAYLOAD
+            del inbox[:end]
+        else:
+            del inbox[: _HEADER.size]
+            content = self._read_exactly(body_bytes + payload_bytes)
+            body, self.payload = content[:body_bytes], content[body_bytes:]
         if xxh3_64_intdigest(self.payload, xxh3_64_intdigest(body)) != checksum:
             raise LostError(f"Bytes from {self.peer} were damaged on the way. Check the network, and run it again.")
         try:
@@ -264,18 +277,16 @@ class Channel:
         del self._inbox[:end]
         self._greeted = True
 
-    def _read_payload(self, size: int) -> None:
+    def _read_exactly(self, size: int) -> memoryview:
+        """Into a buffer that is used again: the page faults of a new one would cost more than the reading."""
         if size > len(self._buffer):
-            self._buffer = new_buffer()
-        self.payload = self._buffer[:size]
-        if not size:
-            return
-        filled = min(size, len(self._inbox))
-        self.payload[:filled] = self._inbox[:filled]
+            self._buffer = new_buffer(max(size, PIECE_BYTES + _READ_BYTES))
+        content, filled = self._buffer[:size], min(size, len(self._inbox))
+        content[:filled] = self._inbox[:filled]
         del self._inbox[:filled]
         while filled < size:
             try:
-                count = os.readv(self._read_fd, [self.payload[filled:]])
+                count = os.readv(self._read_fd, [content[filled:]])
             except BlockingIOError:
                 self._wait({self._read_fd: select.POLLIN})
                 continue
@@ -285,6 +296,7 @@ class Channel:
                 raise self._hung_up()
             filled += count
             self.wire_bytes += count
+        return content
 
     def _fill(self, size: int) -> None:
         while len(self._inbox) < size:

@@ -58,6 +58,40 @@ def open_real(path: bytes, flags: int = LIST) -> int:
         return open_below(top, path.lstrip(b"/"), flags)
 
 
+class Recent:
+    """Keeps the last few folders open, and the one above them: the next is likely to be among them, or beside them."""
+
+    def __init__(self, open_path: Callable[[bytes, int], int], flags: int, *, most: int) -> None:
+        self._open_path, self._flags, self._most = open_path, flags, most
+        self._open: dict[bytes, int] = {}
+        self._above: dict[bytes, int] = {}
+
+    def open(self, path: bytes) -> int:
+        """The descriptor is good until another folder is asked for."""
+        if path not in self._open:
+            if len(self._open) == self._most:
+                os.close(self._open.pop(next(iter(self._open))))
+            above, _, name = path.rpartition(b"/")
+            self._open[path] = os.open(name or b".", self._flags, dir_fd=self.above(above))
+        return self._open[path]
+
+    def above(self, path: bytes) -> int:
+        """For a folder that is only passed through. The descriptor is only good as a `dir_fd`."""
+        if path not in self._above:
+            _close_all(self._above)
+            self._above[path] = self._open_path(path, STEP)
+        return self._above[path]
+
+    def close(self) -> None:
+        _close_all(self._open)
+        _close_all(self._above)
+
+
+def _close_all(descriptors: dict[bytes, int]) -> None:
+    while descriptors:
+        os.close(descriptors.popitem()[1])
+
+
 def make_real(path: bytes, *, flush: bool) -> int:
     """As open_real, but makes the folders that are missing. The descriptor is only good as a `dir_fd`."""
     fd = os.open(b"/", STEP)

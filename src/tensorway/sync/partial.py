@@ -2,7 +2,10 @@
 
 import collections
 import contextlib
+import itertools
+import operator
 import os
+import re
 import stat
 
 import xxhash
@@ -12,6 +15,7 @@ from tensorway.sync.channel import Channel
 from tensorway.sync.messages import PIECE_BYTES, Begin, Outcome
 from tensorway.sync.target import PARTIAL_SUFFIX
 
+_RUN = re.compile(b"\1+")
 _MAX_GAPS = 8192
 _WRITE_BACK_BYTES = 16 << 20
 
@@ -93,14 +97,15 @@ class Partial:
         start, step = self._advance(compare.length), blocks.block_bytes(self.begin.size)
         if len(compare.digests) != -(-compare.length // step) or len(self._gaps) > _MAX_GAPS:
             raise self._channel.violation("hashes that do not fit the file")
-        missing = set(range(len(compare.digests)))
+        missing = [True] * len(compare.digests)
         for fd in (self.fd if start < self._earlier else None, self._basis):
-            if fd is None or not missing:
+            if fd is None or not any(missing):
                 continue
             data = folders.read_into(fd, scratch[: compare.length], start)
             digests = blocks.block_digests(data, self.begin.size, self.begin.seed)
-            found = {number for number in missing if digests[number : number + 1] == [compare.digests[number]]}
-            missing -= found
+            alike = itertools.starmap(operator.eq, itertools.zip_longest(digests, compare.digests))
+            found = list(map(operator.and_, missing, alike))
+            missing = list(map(operator.xor, missing, found))
             if fd == self._basis:
                 # From the buffer that was hashed, since the basis may change at any time.
                 for offset, length in _ranges(found, step, compare.length):
@@ -111,10 +116,7 @@ class Partial:
         self._channel.post(messages.Missing(gaps))
 
 
-def _ranges(numbers: set[int], step: int, length: int) -> list[tuple[int, int]]:
-    """The offset and length of each run of blocks."""
-    firsts = sorted(number for number in numbers if number - 1 not in numbers)
-    lasts = sorted(number for number in numbers if number + 1 not in numbers)
-    return [
-        (first * step, min((last + 1) * step, length) - first * step) for first, last in zip(firsts, lasts, strict=True)
-    ]
+def _ranges(chosen: list[bool], step: int, length: int) -> list[tuple[int, int]]:
+    """The offset and length of each run of chosen blocks."""
+    runs = (run.span() for run in _RUN.finditer(bytes(chosen)))
+    return [(first * step, min(end * step, length) - first * step) for first, end in runs]

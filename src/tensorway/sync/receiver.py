@@ -7,6 +7,7 @@ import stat
 import time
 from typing import NamedTuple
 
+from tensorway import _native
 from tensorway.errors import TensorwayError
 from tensorway.sync import blocks, folders, messages
 from tensorway.sync.channel import Channel, PeerFailedError
@@ -164,42 +165,36 @@ class _Receiver:
 
     def _compare(self, listing: Listing) -> None:
         self._check_names(listing)
-        parent, wants = self._writer.enter(listing), Wants()
-        checksum, lstat, files = self._options.checksum, os.lstat, 0
-        for index, entry in enumerate(listing.entries):
-            found = None
-            if parent is not None:
-                try:  # noqa: SIM105, for speed
-                    found = lstat(entry.name, dir_fd=parent)
-                except FileNotFoundError:
-                    pass
+        folder, entries, wants = listing.folder, listing.entries, Wants()
+        parent = self._writer.enter(listing)
+        checksum = self._options.checksum
+        unsure = range(len(entries)) if parent is None or checksum else _native.differing(parent, entries)
+        files = len(entries)
+        for index in unsure:
+            entry = entries[index]
+            found = None if parent is None else folders.look(self._writer.folder(folder), entry.name)
             if not stat.S_ISREG(entry.mode):
+                files -= 1
                 if stat.S_ISLNK(entry.mode):
-                    self._take_link(listing.folder, entry, found)
-                continue
-            files += 1
-            if found is None and entry.size <= SMALL_BYTES:
+                    self._take_link(folder, entry, found)
+            elif found is None and entry.size <= SMALL_BYTES:
                 wants.indexes.append(index)
-            elif (
-                found is None
-                or found.st_mtime_ns != entry.mtime_ns
-                or found.st_size != entry.size
-                or found.st_mode != entry.mode
-                or checksum
-            ):
-                self._consider(listing.folder, index, entry, found, wants)
+            else:
+                self._consider(folder, index, entry, found, wants)
         self._outcome.files += files
         if self._options.dry_run:
             for index in wants.indexes:
                 if index not in wants.digests:
-                    self._would_send(listing.folder, listing.entries[index].name, listing.entries[index].size)
+                    self._would_send(folder, entries[index].name, entries[index].size)
             wants = Wants(list(wants.digests), [], wants.digests)
-        delivery = Delivery(listing, set(wants.indexes), set(wants.digests))
         number = next(self._listings)
+        self._channel.post(wants)
+        if not wants.indexes and not self._relay:
+            return
+        delivery = Delivery(listing, set(wants.indexes), set(wants.digests))
         if delivery.awaited:
             self._awaited[number] = delivery
             self._awaited_weight += listing.weight
-        self._channel.post(wants)
         if self._relay:
             self._relay.announce(delivery)
 

@@ -31,11 +31,8 @@ class Holdings:
 
     def open_best(self, path: bytes, begin: Begin) -> int | None:
         """Opens the file that shares most samples with the one that begins, if any shares one."""
-        others = self._candidates(path.rpartition(b"/")[2], begin.size, begin.mtime_ns)
         best, best_score = None, 0
-        # Sampling must stay cheap beside sending.
-        limit = min(max(begin.size >> 18, 8), 64)
-        for candidate in dict.fromkeys([path, *itertools.chain(*(paths[:limit] for paths in others))]):
+        for candidate in self._worth_sampling(path, begin):
             with contextlib.suppress(OSError), closing(self._open(candidate, folders.READ)) as fd:
                 if not stat.S_ISREG(os.fstat(fd).st_mode):
                     continue
@@ -47,6 +44,13 @@ class Holdings:
                 if score == len(begin.samples):
                     break
         return best
+
+    def _worth_sampling(self, path: bytes, begin: Begin) -> Iterator[bytes]:
+        yield path  # It often matches in full, and then there is no search.
+        others = self._candidates(path.rpartition(b"/")[2], begin.size, begin.mtime_ns)
+        # Sampling must stay cheap beside sending.
+        limit = min(max(begin.size >> 18, 8), 64)
+        yield from dict.fromkeys(other for paths in others for other in paths[:limit] if other != path)
 
     def _candidates(self, name: bytes, size: int, mtime_ns: int) -> list[list[bytes]]:
         if self._by_key is None:

@@ -169,10 +169,13 @@ class _Sender(Generic[Batch]):
 
     def _serve(self, number: int, batch: Batch, answer: _Answer[Wants]) -> None:
         wants, entries, read_small = self._await(answer), batch.listing.entries, self._supply.read_small
-        if wants.indexes and not 0 <= min(wants.indexes) <= max(wants.indexes) < len(entries):
-            raise self._channel.violation("a request for a file that was not listed")
         self._unserved_weight -= batch.listing.weight
         done_bytes = sum([entry.size for entry in entries])
+        if not wants.indexes:
+            self._meter.done_bytes += done_bytes
+            return
+        if not 0 <= min(wants.indexes) <= max(wants.indexes) < len(entries):
+            raise self._channel.violation("a request for a file that was not listed")
         ask, held = set(wants.ask), 0
         for index in wants.indexes:
             data = None if index in wants.digests else read_small(batch, index)
@@ -222,8 +225,11 @@ class _Sender(Generic[Batch]):
                 begin = msgspec.structs.replace(file.begin, ask=ask, listing=listing)
                 number = next(self._begun)
                 if ask and not self._dry_run:
-                    yield (basis := self._ask(begin, messages.Basis))
-                    alike = basis.message.length
+                    basis, alike = self._ask(begin, messages.Basis), begin.size
+                    # To hash one piece in vain costs less than a round trip to learn whether it is worth it.
+                    if begin.size > PIECE_BYTES:
+                        yield basis
+                        alike = basis.message.length
                 else:
                     channel.post(begin)
                 if self._dry_run:

@@ -2,14 +2,17 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import stat
-import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import Self
 
+from msgspec import Struct
+
+from tensorway import _native
 from tensorway.sync import excludes, folders, mounts, places, reading
 from tensorway.sync.errors import SyncError, explain, printable
 from tensorway.sync.folders import join
@@ -27,11 +30,10 @@ from tensorway.sync.messages import (
 
 _PATIENCE_SECONDS = 2.0
 _MIN_ATTEMPTS = 3
-_ENCODING = sys.getfilesystemencoding()
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
 
-class Batch(NamedTuple):
+class Batch(Struct, gc=False):
     listing: Listing
     real: bytes
     ctimes: list[int]
@@ -40,29 +42,11 @@ class Batch(NamedTuple):
     listed_ns: int = 0  # by the monotonic clock
 
 
-class _Folder(NamedTuple):
+class _Folder(Struct, order=True, gc=False):
     path: bytes
     real: bytes
     depth: int  # below the top, or below the link that led out of the tree
     entered: tuple[bytes, ...]  # the real folders that hold the links followed on the way here
-
-
-class _LastFolder:
-    """Keeps one folder open, since the next name is likely to be in it too."""
-
-    def __init__(self) -> None:
-        self._real, self._fd = b"", -1
-
-    def open(self, real: bytes) -> int:
-        if real != self._real:
-            self.close()
-            self._real, self._fd = real, folders.open_real(real, folders.STEP)
-        return self._fd
-
-    def close(self) -> None:
-        fd, self._real, self._fd = self._fd, b"", -1
-        if fd >= 0:
-            os.close(fd)
 
 
 def stays_within(link: bytes, depth: int) -> bool:
@@ -79,7 +63,7 @@ class Source:
         self._path, self._options, self._allowed = path, options, allowed
         self._real = places.resolve(path, allowed)
         self._left_out = excludes.left_out(options)
-        self._reading = _LastFolder()
+        self._reading = folders.Recent(folders.open_real, folders.STEP, most=1)
         try:
             with folders.closing(folders.open_real(self._real, os.O_PATH | os.O_NOFOLLOW)) as fd:
                 self._status = os.fstat(fd)
@@ -104,16 +88,16 @@ class Source:
                 entries = []
             yield Batch(Listing(b"", 0o755, None, entries), b"/", [0], {name: self._real})
             return
-        with contextlib.closing(_LastFolder()) as parent:
-            yield from self._walk(parent)
+        with contextlib.closing(folders.Recent(folders.open_real, folders.STEP, most=1)) as parents:
+            yield from self._walk(parents)
 
-    def _walk(self, parent: _LastFolder) -> Iterator[Batch]:
+    def _walk(self, parents: folders.Recent) -> Iterator[Batch]:
         waiting = [_Folder(b"", self._real, 0, ())]
         while waiting:
             folder, found = waiting.pop(), len(waiting)
             above, _, name = folder.real.rpartition(b"/")
             try:
-                with folders.closing(os.open(name or b".", folders.LIST, dir_fd=parent.open(above or b"/"))) as fd:
+                with folders.closing(os.open(name or b".", folders.LIST, dir_fd=parents.above(above))) as fd:
                     yield from self._list(folder, fd, waiting)
             except OSError as error:
                 if not folder.path:
@@ -122,7 +106,8 @@ class Source:
                 # So that --delete spares the target's copy, as it does that of a file that vanished.
                 above, _, name = folder.path.rpartition(b"/")
                 yield Batch(Listing(above, 0, None, [Entry(name, 0, 0, 0)]), b"", [0], {})
-            waiting[found:] = sorted(waiting[found:], reverse=True)
+            if len(waiting) > found + 1:
+                waiting[found:] = sorted(waiting[found:], reverse=True)
 
     def total_bytes(self, stop: threading.Event) -> int | None:
         """Walks the tree apart from the sync, for the progress bar."""
@@ -209,59 +194,49 @@ class Source:
                 raise SyncError(f"{shown} is one file, so --delete would remove all else. Sync its folder instead.")
             return
         with folders.closing(folders.open_real(self._real)) as fd:
-            if self._options.delete and not any(
-                not name.startswith(WORK_NAME) and not (self._left_out and self._left_out(name, is_folder))
-                for name, is_folder in folders.scan(fd)
-            ):
+            if self._options.delete and all(self._is_left_out(b"", *child) for child in folders.scan(fd)):
                 raise SyncError(
                     f"{shown} has nothing to send, so --delete would empty the target. "
                     "If you mean that, use 'tensorway rm'."
                 )
 
     def _list(self, folder: _Folder, fd: int, waiting: list[_Folder]) -> Iterator[Batch]:
-        def start() -> Batch:
-            listing = Listing(folder.path, own.st_mode, own.st_mtime_ns, [])
-            return Batch(listing, folder.real, [], {}, time.time_ns() - reading.RECENT_NS)
-
-        own, left_out = os.fstat(fd), self._left_out
-        batch = start()
-        entries, ctimes = batch.listing.entries, batch.ctimes
-        with os.scandir(fd) as children:
-            for child in children:
-                name = child.name.encode(_ENCODING, "surrogateescape")
-                if name.startswith(WORK_NAME):
+        own, left_out, has_more = os.fstat(fd), self._left_out, True
+        while has_more:
+            settled_ns = time.time_ns() - reading.RECENT_NS
+            entries, ctimes, others = _native.list_folder(fd, MAX_ENTRIES, Entry)
+            has_more = len(entries) + len(others) >= MAX_ENTRIES // 2
+            if left_out or WORK_NAME in b"".join([entry.name for entry in entries]):
+                kept = [not self._is_left_out(folder.path, entry.name, False) for entry in entries]
+                entries, ctimes = list(itertools.compress(entries, kept)), list(itertools.compress(ctimes, kept))
+            batch = Batch(Listing(folder.path, own.st_mode, own.st_mtime_ns, entries), folder.real, ctimes, {})
+            for name, is_folder in others:
+                if self._is_left_out(folder.path, name, is_folder):
                     continue
-                if left_out and left_out(join(folder.path, name), child.is_dir(follow_symlinks=False)):
-                    continue
-                ctime = 0
                 try:
-                    status = child.stat(follow_symlinks=False)
-                    if stat.S_ISREG(mode := status.st_mode):
-                        entry: Entry | None = Entry(name, mode, status.st_size, status.st_mtime_ns)
-                        ctime = status.st_ctime_ns
-                    else:
-                        entry = self._classify(folder, fd, name, status, batch, waiting)
+                    entry = self._classify(folder, fd, name, is_folder, batch, waiting)
                 except OSError as error:
                     self._note_failure(error, join(folder.path, name))
                     entry = Entry(name, 0, 0, 0)
-                if entry is None:
-                    continue
-                entries.append(entry)
-                ctimes.append(ctime)
-                if len(entries) == MAX_ENTRIES:
-                    yield batch._replace(listed_ns=time.monotonic_ns())
-                    batch = start()
-                    entries, ctimes = batch.listing.entries, batch.ctimes
-        yield batch._replace(listed_ns=time.monotonic_ns())
+                if entry:
+                    entries.append(entry)
+                    ctimes.append(0)
+            batch.settled_ns, batch.listed_ns = settled_ns, time.monotonic_ns()
+            yield batch
+
+    def _is_left_out(self, folder: bytes, name: bytes, is_folder: bool) -> bool:
+        return name.startswith(WORK_NAME) or bool(self._left_out and self._left_out(join(folder, name), is_folder))
 
     def _classify(
-        self, folder: _Folder, fd: int, name: bytes, status: os.stat_result, batch: Batch, waiting: list[_Folder]
+        self, folder: _Folder, fd: int, name: bytes, is_folder: bool, batch: Batch, waiting: list[_Folder]
     ) -> Entry | None:
-        """For all but regular files. A folder goes to `waiting`, and gives no entry."""
+        """For all but plain regular files. A folder goes to `waiting`, and gives no entry."""
         path, real = join(folder.path, name), join(folder.real, name)
-        if stat.S_ISDIR(status.st_mode):
+        if is_folder or stat.S_ISDIR((status := os.lstat(name, dir_fd=fd)).st_mode):
             waiting.append(_Folder(path, real, folder.depth + 1, folder.entered))
             return None
+        if stat.S_ISREG(status.st_mode):
+            return Entry(name, status.st_mode, status.st_size, status.st_mtime_ns)
         if not stat.S_ISLNK(status.st_mode):
             return self._skip(path)
         link = os.readlink(name, dir_fd=fd)

@@ -33,7 +33,8 @@ class Writer:
         self._names = SourceNames() if options.delete else None
         self._drafts = (b"%d" % number for number in itertools.count())
         self._unmasked: set[int] = set()  # the modes that a new file gets just as they are asked for
-        self._open: dict[bytes, int] = {}
+        # Listings run ahead of their files, so two folders are in use by turns.
+        self._open = folders.Recent(lambda path, how: folders.open_below(target.root, path, how), folders.LIST, most=8)
         self._fresh: bytes | None = None
         self._folded: NameSet | None = None  # only for a target that ignores case
         self._waiting: list[tuple[bytes, list[tuple[bytes, bytes]]]] = []  # not flushed yet
@@ -41,16 +42,10 @@ class Writer:
         self._last: list[tuple[bytes, bytes, bytes]] = []  # the folder, draft and name of what must come last
 
     def close(self) -> None:
-        while self._open:
-            os.close(self._open.popitem()[1])
+        self._open.close()
 
     def folder(self, path: bytes) -> int:
-        # Listings run ahead of their files, so two folders are in use by turns.
-        if path not in self._open:
-            if len(self._open) > 8:
-                os.close(self._open.pop(next(iter(self._open))))
-            self._open[path] = folders.open_below(self._target.root, path)
-        return self._open[path]
+        return self._open.open(path)
 
     def knows(self, folder: bytes) -> bool:
         return folder in self._folders
@@ -129,7 +124,7 @@ class Writer:
             # It keeps its first name until the exchange, so that a sync that is cut short need not send it again.
             with contextlib.suppress(PermissionError):
                 os.link(partial, draft, src_dir_fd=work, dst_dir_fd=work)
-        if not folders.look(work, draft):
+        if not (self._options.atomic and folders.look(work, draft)):
             os.rename(partial, draft, src_dir_fd=work, dst_dir_fd=work)
         if alone:
             self._place(folder, [(draft, name)])
@@ -176,12 +171,12 @@ class Writer:
             return
         for path, (mode, mtime_ns) in reversed(self._folders.items()):
             self.at = path
-            if path:
-                with closing(folders.open_below(root, path)) as fd:
-                    found = os.fstat(fd)
-                    if (stat.S_IMODE(found.st_mode), found.st_mtime_ns) != (mode, mtime_ns):
-                        folders.stamp(fd, mode, mtime_ns)
-                        self._changed.add(path)
+            above, _, name = path.rpartition(b"/")
+            found = folders.look(self._open.above(above), name) if path else None
+            if path and (not found or found.st_mode != stat.S_IFDIR | mode or found.st_mtime_ns != mtime_ns):
+                with closing(os.open(name, folders.LIST, dir_fd=self._open.above(above))) as fd:
+                    folders.stamp(fd, mode, mtime_ns)
+                self._changed.add(path)
         self._flush_folders()
         self._target.commit(self._folders[b""][1], flush_all=flush_all)
 
@@ -228,7 +223,7 @@ class Writer:
 
     def _make_folder(self, path: bytes, mode: int) -> None:
         above, _, name = path.rpartition(b"/")
-        parent = self.folder(above)
+        parent = self._open.above(above)
         found = folders.look(parent, name)
         if found and stat.S_ISDIR(found.st_mode):
             if found.st_mode & 0o700 != 0o700:
