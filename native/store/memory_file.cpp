@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "copy/helpers.h"
+#include "sanitizers.h"
 
 namespace tensorway {
 namespace {
@@ -67,6 +68,7 @@ void make_huge_pages(int fd, u64 file_bytes) {
 MemoryFile::MemoryFile(int fd, Role role)
     : shape(read_shape(fd)), offsets_(shape), base_(map_aligned(fd, offsets_.end)) {
   madvise(base_, offsets_.end, MADV_DONTDUMP);
+  expect_races(base_, offsets_.end);
   if (role == kClient) mprotect(base_, offsets_.shared, PROT_READ);
   prefault(role);
 }

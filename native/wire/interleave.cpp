@@ -7,6 +7,8 @@
 #include <memory>
 #include <utility>
 
+#include "sanitizers.h"
+
 namespace tensorway {
 namespace {
 
@@ -21,6 +23,7 @@ struct Fiber {
   pollfd* watched;  // whose descriptor is negative once it has ended
   std::exception_ptr thrown;
   bool cancelled;
+  StackSwitches switches;
 };
 
 thread_local Fiber* running = nullptr;
@@ -28,17 +31,21 @@ thread_local std::vector<std::unique_ptr<Fiber>> spare;
 
 void run_task() {
   Fiber& fiber = *running;
+  fiber.switches.entered();
   try {
     (*fiber.task)(fiber.number);
   } catch (...) {
     fiber.thrown = std::current_exception();
   }
   fiber.watched->fd = -1;
+  fiber.switches.leaving();
 }
 
 void resume(Fiber& fiber) {
   running = &fiber;
+  fiber.switches.entering(fiber.stack.get(), kStackBytes);
   swapcontext(&fiber.scheduler, &fiber.context);
+  fiber.switches.left();
   running = nullptr;
 }
 
@@ -101,7 +108,9 @@ bool await_socket(int fd, short event, u64 ns, void (*interrupt)()) {
   pollfd watched{fd, event};
   if (Fiber* fiber = running) {
     *fiber->watched = watched, fiber->wake_at = steady_ns() + ns;
+    fiber->switches.leaving();
     swapcontext(&fiber->context, &fiber->scheduler);
+    fiber->switches.entered();
     if (fiber->cancelled) fail(EINTR, "the call was interrupted");
     // Another fiber may have had the thread since the poll.
     return fiber->watched->revents || poll_for(&watched, 1, 0) > 0;
