@@ -21,8 +21,9 @@ test-services: $(VENV)/built build/ucx ## Needs root, and the servers that .ci/r
 test-engines: ## Real vLLM, SGLang, LMCache and AIBrix: 4 GB and about half an hour. Needs iproute2.
 	PYTHON=$(PYTHON) engine_tests/run $(ARGS)
 
-test-faults: $(VENV)/built ## Kills, freezes and fuzzing. Needs etcd and PostgreSQL. Set CAMPAIGN_SEED and CAMPAIGN_SCALE.
-	$(BIN)/python -m pytest -m campaign --capture no tests/campaign $(ARGS)
+test-faults: $(VENV)/built ## Kills, sanitizers and fuzzing. Needs Clang, etcd and PostgreSQL. Set CAMPAIGN_SEED and CAMPAIGN_SCALE.
+	$(BIN)/python tests/campaign/builds.py
+	$(BIN)/python -m pytest -m campaign --numprocesses 3 --dist worksteal tests/campaign $(ARGS)
 
 test-install: $(VENV)/built ## Builds HEAD's packages, and uses them as another user. Needs root, micromamba and what .ci/run installs.
 	$(BIN)/python -m pytest -m install --verbose tests/install $(ARGS)

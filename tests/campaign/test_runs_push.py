@@ -2,11 +2,11 @@
 
 import collections
 import json
-import os
 import random
 
 import pytest
 import sqlalchemy as sa
+from campaign.knobs import SCALE, SEED
 from runs.fake_bigquery import FakeBigQuery
 from runs.rows import run
 from runs.servers import Postgres
@@ -17,9 +17,7 @@ from tensorway.runs.clean import clean
 from tensorway.runs.ledger import store_of
 from tensorway.runs.tables import outbox
 
-SEED, SCALE = int(os.environ.get("CAMPAIGN_SEED", 0)), float(os.environ.get("CAMPAIGN_SCALE", 1))
-
-pytestmark = [pytest.mark.campaign, pytest.mark.timeout(600 * max(SCALE, 1))]
+pytestmark = [pytest.mark.campaign, pytest.mark.timeout(1800 * max(SCALE, 1))]
 
 # Each step, the call that makes it, and how often a push of `Trial`'s rows makes that call at the least.
 STEPS = {
@@ -123,7 +121,7 @@ def service():
         yield service
 
 
-def test_a_killed_push_loses_no_run_and_sends_none_twice(url, service, home):
+def test_a_killed_push_loses_no_run_and_sends_none_twice(url, service, home, tally):
     chance, kills = random.Random(SEED), 0
     moments = [(call, moment, most) for call, most in STEPS.values() for moment in ("before", "after")]
     with Program(PUSHER) as pusher:
@@ -141,13 +139,14 @@ def test_a_killed_push_loses_no_run_and_sends_none_twice(url, service, home):
                 kills += code == -9
                 trial.check()
             assert (trial.push(), trial.check()) == (0, 0)
-    print(f"{kills} kills")
+    tally("runs", kills=kills)
 
 
-def test_the_checker_sees_a_push_that_does_not_ask_first(service, home, tmp_path):
+def test_the_checker_sees_a_push_that_does_not_ask_first(service, home, tmp_path, tally):
     careless = "\n    import tensorway.runs.bigquery\n    tensorway.runs.bigquery.Dataset.lookup = lambda *_: {}"
     with Program(careless + PUSHER) as pusher:
         trial = Trial(str(tmp_path / "runs.sqlite"), service, pusher, 0)
         assert [trial.push([STEPS["send rows"][0], "after", 4]), trial.push()] == [-9, 0]
         with pytest.raises(AssertionError, match="sent twice"):
             trial.check()
+    tally("checker", planted_bugs_found=1)

@@ -7,14 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from campaign.knobs import SCALE, SEED
 
-SEED, SCALE = int(os.environ.get("CAMPAIGN_SEED", 0)), float(os.environ.get("CAMPAIGN_SCALE", 1))
-
-pytestmark = [pytest.mark.campaign, pytest.mark.timeout(600 * max(SCALE, 1))]
+pytestmark = [pytest.mark.campaign, pytest.mark.timeout(1800 * max(SCALE, 1))]
 
 
 @pytest.mark.parametrize(("target", "inputs"), [("tars", 15_000), ("indexes", 1_500), ("pickles", 40_000)])
-def test_any_bytes_are_read_rightly_or_refused(target, inputs, tmp_path):
+def test_any_bytes_are_read_rightly_or_refused(target, inputs, tmp_path, tally):
     script, runs = Path(__file__).with_name("shards_fuzz_targets.py"), round(inputs * SCALE)
     # To libFuzzer, a seed of 0 means a random one.
     command = [sys.executable, script, target, tmp_path, f"-runs={runs}", f"-seed={SEED + 1}", "-reload=0"]
@@ -24,3 +23,4 @@ def test_any_bytes_are_read_rightly_or_refused(target, inputs, tmp_path):
     first, last = (int(re.search(rf"{stage} +cov: (\d+)", result.stderr)[1]) for stage in ("INITED", "DONE"))
     assert last > first, "Coverage guided nothing."
     print(f"{target}: {runs:,} inputs, {last} edges")
+    tally("shards", fuzzed_inputs=runs)

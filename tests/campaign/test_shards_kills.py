@@ -10,13 +10,13 @@ import shutil
 import signal
 
 import pytest
+from campaign.knobs import SCALE, SEED
 
 from tensorway.shards import Dataset, ShardError, Writer
 
-SEED, SCALE = int(os.environ.get("CAMPAIGN_SEED", 0)), float(os.environ.get("CAMPAIGN_SCALE", 1))
 ROUNDS = range(max(round(SCALE), 1))
 
-pytestmark = pytest.mark.campaign
+pytestmark = [pytest.mark.campaign, pytest.mark.timeout(1800)]
 
 # Each step, and the call that makes it. The process dies before and after each such call in turn.
 WRITER_STEPS = {
@@ -67,7 +67,6 @@ def deaths(name, prepare, work):
             process.join()
             if process.exitcode == 0:
                 assert nth > 1, f"{name} is no step any more."
-                print(f"{name}: {2 * (nth - 1)} kills")
                 return
             assert process.exitcode == -signal.SIGKILL
             yield f"{moment} call {nth} of {name}"
@@ -97,7 +96,7 @@ def restore(folder, original):
 @pytest.mark.parametrize("round_", ROUNDS)
 @pytest.mark.parametrize("change", ["grows", "shrinks"])
 @pytest.mark.parametrize("step", WRITER_STEPS)
-def test_a_killed_writer_leaves_the_old_set_the_new_one_or_an_error(tmp_path, step, change, round_):
+def test_a_killed_writer_leaves_the_old_set_the_new_one_or_an_error(tmp_path, step, change, round_, tally):
     chance, folder = random.Random(f"{SEED} {step} {change} {round_}"), tmp_path / "data"
     counts = sorted([chance.randint(1, 6), chance.randint(7, 12)], reverse=change == "shrinks")
     old, new = samples(chance, "old", counts[0]), samples(chance, "new", counts[1])
@@ -112,11 +111,12 @@ def test_a_killed_writer_leaves_the_old_set_the_new_one_or_an_error(tmp_path, st
             found = str(error)
         assert found in (old, new) or "pack them again" in found, where
         assert files(pack(folder, new)) == new_files, where
+        tally("shards", kills=1)
 
 
 @pytest.mark.parametrize("round_", ROUNDS)
 @pytest.mark.parametrize("step", INDEXER_STEPS)
-def test_a_killed_indexer_leaves_nothing_that_misleads_the_next(tmp_path, home, step, round_):
+def test_a_killed_indexer_leaves_nothing_that_misleads_the_next(tmp_path, home, step, round_, tally):
     chance, folder = random.Random(f"{SEED} {step} {round_}"), tmp_path / "data"
     old, new = samples(chance, "old", 6), samples(chance, "new", 6)
 
@@ -136,3 +136,4 @@ def test_a_killed_indexer_leaves_nothing_that_misleads_the_next(tmp_path, home, 
     pack(tmp_path / "new", new)
     for where in deaths(INDEXER_STEPS[step], make_stale, lambda: Dataset(folder)):
         assert list(Dataset(folder)) == new, where
+        tally("shards", kills=1)

@@ -8,13 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from campaign.knobs import SCALE, SEED
 
-SEED, SCALE = int(os.environ.get("CAMPAIGN_SEED", 0)), float(os.environ.get("CAMPAIGN_SCALE", 1))
-
-pytestmark = [pytest.mark.campaign, pytest.mark.timeout(600 * max(SCALE, 1))]
+pytestmark = [pytest.mark.campaign, pytest.mark.timeout(1800 * max(SCALE, 1))]
 
 
-def test_no_conversation_crashes_a_session_or_leads_it_out_of_its_folder(shm_dir, tmp_path):
+def test_no_conversation_crashes_a_session_or_leads_it_out_of_its_folder(shm_dir, tmp_path, tally):
     script, runs = Path(__file__).with_name("sync_fuzz_target.py"), round(3000 * SCALE)
     # To libFuzzer, a seed of 0 means a random one.
     command = [sys.executable, script, shm_dir, f"-runs={runs}", f"-seed={SEED + 1}", "-reload=0"]
@@ -25,3 +24,4 @@ def test_no_conversation_crashes_a_session_or_leads_it_out_of_its_folder(shm_dir
     first, last = (int(re.search(rf"{stage} +cov: (\d+)", result.stdout)[1]) for stage in ("INITED", "DONE"))
     assert last > first > 300, "Coverage guided nothing."
     print(f"sync: {runs:,} inputs, {last} edges")
+    tally("sync", fuzzed_inputs=runs)

@@ -15,6 +15,7 @@ import traceback
 from pathlib import Path
 
 import pytest
+from campaign.knobs import SCALE, SEED
 from sync.trees import WORK, litter, make, noise, set_mtime, snapshot
 
 from support import KIB, MIB
@@ -22,15 +23,14 @@ from tensorway.sync import SyncError, coordinator, kernel, sync_dir
 from tensorway.sync.locations import parse_location
 from tensorway.sync.messages import Options
 
-SEED, SCALE = int(os.environ.get("CAMPAIGN_SEED", 0)), float(os.environ.get("CAMPAIGN_SCALE", 1))
-
-pytestmark = [pytest.mark.campaign, pytest.mark.timeout(600 * max(SCALE, 1))]
+pytestmark = [pytest.mark.campaign, pytest.mark.timeout(1800 * max(SCALE, 1))]
 
 CALLS = ["mkdir", "rmdir", "rename", "link", "symlink", "unlink", "fsync", "utime", "fchmod", "pwrite", "ftruncate"]
 # Without these, the scene below would have stopped covering the publishing.
 STEPS = {"_take_work.mkdir", "stamp.utime", "complete.ftruncate", "place_partial.fsync", "_place.rename"}
 STEPS_ATOMIC = {"link_tree.link", "commit.flush_file_system", "commit.exchange"}
 PASSED, FAILED_CLEARLY, NO_SUCH_STEP = 0, 3, 4
+COUNTED_AS = {"kill": "kills", "error": "other_faults"}
 
 
 class Scene:
@@ -117,7 +117,7 @@ def with_fault(action, number, fault):
 @pytest.mark.parametrize("fault", ["kill", "error"])
 @pytest.mark.parametrize("exists", [True, False], ids=["old target", "new target"])
 @pytest.mark.parametrize("atomic", [False, True], ids=["in place", "atomic"])
-def test_the_promises_hold_after_a_fault_at_each_step(shm_dir, atomic, exists, fault, lap, capfd):
+def test_the_promises_hold_after_a_fault_at_each_step(shm_dir, atomic, exists, fault, lap, capfd, tally):
     chance, scene = random.Random(f"{SEED} {lap} {atomic} {exists}"), Scene(shm_dir, (SEED, lap))
     scene.check_next_sync(atomic)  # Imports all that the children need.
     steps, second_kills = [], 0
@@ -141,11 +141,11 @@ def test_the_promises_hold_after_a_fault_at_each_step(shm_dir, atomic, exists, f
         scene.check_next_sync(chance.random() < 0.5)
     assert set(steps) >= STEPS | (STEPS_ATOMIC if atomic and exists else set())
     capfd.readouterr()
-    print(f"sync: {len(steps) + second_kills} {fault}s, at {len(set(steps))} named steps")
+    tally("sync", **{COUNTED_AS[fault]: len(steps) + second_kills})
 
 
 @pytest.mark.parametrize("fault", ["kill", "error"])
-def test_a_removal_that_meets_a_fault_at_any_step_can_be_finished(shm_dir, fault):
+def test_a_removal_that_meets_a_fault_at_any_step_can_be_finished(shm_dir, fault, tally):
     def remove():
         coordinator.remove(parse_location(scene.target), Options())
 
@@ -159,3 +159,4 @@ def test_a_removal_that_meets_a_fault_at_any_step_can_be_finished(shm_dir, fault
         remove()
         assert (snapshot(scene.target.parent), snapshot(scene.before)) == ({}, scene.old)
     assert number >= len(scene.old)
+    tally("sync", **{COUNTED_AS[fault]: number})
