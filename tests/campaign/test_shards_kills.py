@@ -22,7 +22,7 @@ pytestmark = [pytest.mark.campaign, pytest.mark.timeout(1800)]
 WRITER_STEPS = {
     "take the lock": "fcntl.flock",
     "clear the staging folder": "shutil.rmtree",
-    "write samples": "tensorway.shards.writer._ShardFile._write_pending",
+    "write samples": "tensorway.shards.writer._ShardFile._write_up_to",
     "write an index": "tensorway.shards.index.Index.write",
     "date an index": "os.utime",
     "flush": "os.fsync",
