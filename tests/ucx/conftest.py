@@ -22,8 +22,8 @@ def one_sided(monkeypatch):
     """Has this process write to host memory with UCX's put and flush, which is otherwise left to RDMA and GPUs."""
     open_pair = handles.open_pair
 
-    def labelled_as_cuda(worker, rkey):
-        address, key = open_pair(worker, rkey)
+    def labelled_as_cuda(worker, rkey, **options):
+        address, key = open_pair(worker, rkey, **options)
         return address, key._replace(packed=key.packed[:8] + b"\1" + key.packed[9:])
 
     monkeypatch.setattr(handles, "open_pair", labelled_as_cuda)

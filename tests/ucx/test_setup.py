@@ -9,9 +9,10 @@ import libucx
 import psutil
 import pytest
 
+import tensorway
 from support import COMMAND, Program, run
 from tensorway.cli import doctor
-from tensorway.ucx import lanes
+from tensorway.ucx import handles, lanes
 
 WHEEL = Path(libucx.__file__).parent / "lib"
 REPORT = """
@@ -151,3 +152,10 @@ def test_the_benchmarks_target_serves_one_writer_that_has_the_token(monkeypatch)
 def test_importing_the_package_loads_no_ucx():
     source = "import tensorway.ucx; print('libucp' in open('/proc/self/maps').read())"
     assert subprocess.check_output([sys.executable, "-c", source], text=True) == "False\n"
+
+
+def test_a_connection_to_the_cache_leaves_no_handles_behind(start_node):
+    node, before = start_node("--ucx"), handles._remembered.cache_info()
+    with tensorway.connect(node.address, transport="ucx", timeout=30) as cache:
+        assert cache.put(["key"], [b"value"]).ok
+    assert handles._remembered.cache_info() == before

@@ -33,11 +33,11 @@ def seal(kind: Kind, handle: Handle) -> bytes:
     return _MAGIC[kind] + zlib.crc32(body).to_bytes(4, "little") + body
 
 
-def open_pair(worker: bytes, rkey: bytes) -> tuple[Handle, Handle]:
-    return _open_pair(_as_bytes("worker address", worker), _as_bytes("rkey", rkey))
+def open_pair(worker: bytes, rkey: bytes, *, remember: bool = False) -> tuple[Handle, Handle]:
+    """`remember` is for a pair that comes again with each write."""
+    return (_remembered if remember else _open_pair)(_as_bytes("worker address", worker), _as_bytes("rkey", rkey))
 
 
-@functools.lru_cache(1024)
 def _open_pair(worker: bytes, rkey: bytes) -> tuple[Handle, Handle]:
     address, key = _open("worker address", worker), _open("rkey", rkey)
     if address.pool != key.pool:
@@ -45,6 +45,9 @@ def _open_pair(worker: bytes, rkey: bytes) -> tuple[Handle, Handle]:
             "The worker address and the rkey come from different pools. If the peer has restarted, ask it for both."
         )
     return address, key
+
+
+_remembered = functools.lru_cache(1024)(_open_pair)
 
 
 def _as_bytes(kind: Kind, given: bytes) -> bytes:

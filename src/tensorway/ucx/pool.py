@@ -106,7 +106,7 @@ class WorkerPool:
     ) -> Future[None]:
         """Writes the pieces one after another into one range, with one future."""
         name, remote_address = _encode(peer), operator.index(remote_address)
-        address, key = handles.open_pair(worker, rkey)
+        address, key = handles.open_pair(worker, rkey, remember=True)
         if isinstance(pieces, str | bytes | bytearray | memoryview):
             raise TypeError(f"pieces is a list, not {type(pieces).__name__}. For a single one, call write().")
         source = self._pin(list(pieces), writable=False)
