@@ -37,8 +37,8 @@ def environment(name, reports):
         "PYTHONPATH": str(Path(__file__).with_name("site")),
         "CAMPAIGN_MODULES": str(_modules(name)),
         "LD_PRELOAD": " ".join(map(_runtime, _PRELOADS[sanitizer])),
-        # Python frees little at exit. Tests stop processes from a SIGSEGV handler of their own.
-        "ASAN_OPTIONS": f"{log} detect_leaks=0 handle_segv=0 quarantine_size_mb=32",
+        # Python frees little at exit. The tests handle SIGSEGV, and the shards' reader SIGBUS.
+        "ASAN_OPTIONS": f"{log} detect_leaks=0 handle_segv=0 handle_sigbus=0 quarantine_size_mb=32",
         "UBSAN_OPTIONS": f"{log} print_stacktrace=1",
         "TSAN_OPTIONS": f"{log} ignore_noninstrumented_modules=1 report_thread_leaks=0 handle_segv=0",
     }
@@ -84,6 +84,7 @@ def build(name):
         f"-DPython_EXECUTABLE={sys.executable}",
         f"-DCMAKE_PREFIX_PATH={_package('nanobind')};{_package('libucx')}",
         "-DCMAKE_SKIP_RPATH=ON",
+        f"-DCMAKE_PROJECT_INCLUDE={Path(__file__).with_name('precompile.cmake')}",
     ]
     _cmake(folder / "source", folder / "objects", options)
     stamp.parent.mkdir(parents=True, exist_ok=True)

@@ -62,7 +62,7 @@ def test_the_promises_hold(kind, build, folder, reports, tally):
     assert all(hit > count / 50 for hit, count in zip(hits, checked, strict=True)), "Too few reads gave a value."
     longest = max(scene.column(cache_client.LONGEST_CALL)) * cache_client.TICK
     print(f"The longest call took {longest:.1f} s, with a timeout of {scene.timeout} s.")
-    part = "cache" if is_shipped else f"cache under {build}"
+    part = "cache" if is_shipped else f"under {build}"
     tally(part, kills=scene.kills, other_faults=len(faults) - scene.kills, checked_operations=sum(checked))
 
 

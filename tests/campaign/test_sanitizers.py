@@ -25,6 +25,8 @@ TESTS = {
         "cache/test_calls.py::test_a_batch_of_thousands_of_keys_is_windowed",
         "cache/test_calls.py::test_namespaces_share_no_keys_and_clear_empties_only_its_own",
         "cache/test_leases.py::test_a_lease_never_fails_a_put",
+        "shards/test_dataset.py",
+        "sync/test_promises.py::test_every_name_of_a_folder_arrives_wherever_its_listings_end",
     ],
 }
 
@@ -52,7 +54,7 @@ def test_ordinary_tests_pass_under_a_sanitizer(sanitizer, reports, tmp_path, tal
     environment = os.environ | builds.environment(sanitizer, reports)
     result = subprocess.run(command, cwd=builds.ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-5000:] + result.stderr[-3000:]
-    tally(f"cache under {sanitizer}", ordinary_tests=int(re.search(r"(\d+) passed", result.stdout)[1]))
+    tally(f"under {sanitizer}", ordinary_tests=int(re.search(r"(\d+) passed", result.stdout)[1]))
 
 
 @pytest.mark.parametrize(("sanitizer", "finding"), [("asan", "heap-buffer-overflow"), ("tsan", "data race")])

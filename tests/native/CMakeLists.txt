@@ -6,7 +6,7 @@ set(CMAKE_CXX_STANDARD 20)
 set(native ${CMAKE_CURRENT_SOURCE_DIR}/../../native)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${native}/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/native/(ucx|python)/[^/]*$")
+list(FILTER sources INCLUDE REGEX "/native/(client|cluster|copy|store|wire)/[^/]*$")
 add_executable(fuzz fuzz.cpp ${sources})
 target_include_directories(fuzz PRIVATE ${native})
 target_compile_options(fuzz PRIVATE -fsanitize=fuzzer)
