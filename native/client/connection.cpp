@@ -26,7 +26,7 @@ Frame make_request(FrameHeader header, std::span<const Item> items, const Batch&
 Connection::Connection(int fd, std::shared_ptr<const MemoryFile> file, u64 max_value_bytes, u64 timeout_ns,
                        void (*interrupt)())
     : Reader(fd, timeout_ns),
-      socket_(fd, timeout_ns, interrupt),
+      socket_(Socket::kClient, fd, timeout_ns, interrupt),
       file_(std::move(file)),
       max_value_bytes_(max_value_bytes),
       interrupt_(interrupt) {}

@@ -104,6 +104,8 @@ std::vector<std::exception_ptr> interleave(u64 count, const std::function<void(u
   return thrown;
 }
 
+bool is_interleaved() { return running != nullptr; }
+
 bool await_socket(int fd, short event, u64 ns, void (*interrupt)()) {
   pollfd watched{fd, event};
   if (Fiber* fiber = running) {

@@ -14,6 +14,9 @@ namespace tensorway {
 // `interrupt` is called during long waits; if it throws, the tasks are ended first.
 std::vector<std::exception_ptr> interleave(u64 count, const std::function<void(u64)>& task, void (*interrupt)());
 
+// Whether the caller is one of those tasks.
+bool is_interleaved();
+
 // Whether the socket became ready in time. If not, it calls `interrupt`, which may be null.
 bool await_socket(int fd, short event, u64 ns, void (*interrupt)());
 

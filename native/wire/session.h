@@ -10,7 +10,7 @@ class Session {
  public:
   // `writer` is open in `store`. A client that stops in the middle of a frame is dropped after `timeout_ns`.
   Session(Store& store, int fd, u32 writer, Transport via, u64 timeout_ns)
-      : store_(store), socket_(fd, timeout_ns), fd_(fd), writer_(writer), via_(via) {}
+      : store_(store), socket_(Socket::kNode, fd, timeout_ns), fd_(fd), writer_(writer), via_(via) {}
 
   // Answers requests until the client closes, or until a control message, which it returns.
   std::optional<std::string> serve();

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "copy/crc32c.h"
+#include "copy/helpers.h"
 #include "wire/interleave.h"
 
 namespace tensorway {
@@ -107,7 +108,21 @@ bool Socket::await_message() {
   return true;
 }
 
+// Sleeping and waking takes longer than a local node's answer. Where the answer is slower, because the node is far or
+// the CPUs are busy, this is tried ever more rarely.
+bool Socket::arrives_soon() {
+  constexpr u64 kSpinNs = 120'000, kMaxSleeps = 256;
+  if (side_ != kClient || in_bulk_ || is_interleaved() || copy_threads() < 2) return false;
+  if (sleeps_left_ > 0) return --sleeps_left_, false;
+  for (u64 until = steady_ns() + kSpinNs; steady_ns() < until;) {
+    if (pollfd watched{fd_, POLLIN}; poll(&watched, 1, 0) > 0) return sleeps_ /= 2, true;
+  }
+  sleeps_left_ = sleeps_ = std::min(2 * sleeps_ + 1, kMaxSleeps);
+  return false;
+}
+
 void Socket::wait(short event) {
+  if (event == POLLIN && arrives_soon()) return;
   u64 deadline = steady_ns() + timeout_ns_;
   for (int unsent = 0, before = 0;; before = unsent) {
     u64 now = steady_ns();

@@ -11,10 +11,11 @@ namespace tensorway {
 
 class Socket {
  public:
+  enum Side { kClient, kNode };
   // Fails with ETIMEDOUT after `timeout_ns` without progress. `interrupt` is called during long waits, and
   // may throw.
-  Socket(int fd, u64 timeout_ns, void (*interrupt)() = nullptr)
-      : fd_(fd), timeout_ns_(timeout_ns), interrupt_(interrupt) {}
+  Socket(Side side, int fd, u64 timeout_ns, void (*interrupt)() = nullptr)
+      : side_(side), fd_(fd), timeout_ns_(timeout_ns), interrupt_(interrupt) {}
 
   // sums[span.item] is extended with the bytes of each span that has an item. `more` holds back a partial
   // packet.
@@ -28,8 +29,10 @@ class Socket {
   void transfer(std::span<const Span> spans, std::span<u32> sums, short event, Call call);
   u64 take_buffered(u8* to, u64 size);
   void wake_in_bulk(bool in_bulk);
+  bool arrives_soon();
   void wait(short event);
 
+  const Side side_;
   const int fd_;
   const u64 timeout_ns_;
   void (*const interrupt_)();
@@ -37,6 +40,7 @@ class Socket {
   std::array<u8, 16 * kKiB> buffer_;
   std::span<const u8> buffered_;
   bool in_bulk_ = false;
+  u64 sleeps_ = 0, sleeps_left_ = 0;  // between two spins
 };
 
 bool has_hung_up(int fd);
