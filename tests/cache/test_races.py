@@ -1,6 +1,7 @@
 """Faults that strike between two steps of another thread's call."""
 
 import concurrent.futures
+import dataclasses
 import logging
 import time
 
@@ -9,6 +10,8 @@ from faults import Gate, Proxy
 from support import eventually
 from tensorway import Status
 from tensorway.cache import attachment
+from tensorway.cache.link import Link
+from tensorway.cluster.roster import Roster
 
 
 def test_a_connection_that_was_being_dialed_during_a_reconnect_carries_no_late_put(node, monkeypatch):
@@ -68,3 +71,23 @@ def test_falling_back_to_tcp_after_a_restart_is_a_warning(node, caplog):
         (node.state_dir / "node.sock").unlink()
         assert (cache.put(["k"], [b"v"]).ok, cache.transport) == (True, "tcp")
     assert "only over TCP" in caplog.text
+
+
+def test_a_member_that_leaves_while_it_is_asked_for_its_roster_is_only_unavailable(start_node, monkeypatch):
+    leaving, staying = start_node(memory="1MiB"), start_node(memory="1MiB")
+    with tensorway.connect(f"{leaving.address},{staying.address}", timeout=20) as cache:
+        cluster, ask = cache._nodes, Link.ask
+        by_address = {member.address: member for member in cluster.roster.members}
+
+        def leave_first(link, *arguments):
+            if str(link.address) == staying.address:
+                return None
+            cluster._adopt(Roster((by_address[staying.address],)))
+            return ask(link, *arguments)
+
+        # A revision that no node serves, so the call is refused and its client asks why.
+        cluster._adopt(Roster(cluster.roster.members, revision=7))
+        monkeypatch.setattr(Link, "ask", leave_first)
+        # It has no time left to try again.
+        cluster._route = dataclasses.replace(cluster._route, timeout=0)
+        assert cache.put([f"{number}" for number in range(64)], [b"v"] * 64) == [Status.UNAVAILABLE] * 64

@@ -144,9 +144,10 @@ class ClusterLink:
         if link is None:
             raise UnavailableError(f"The node at {member.address} has been away too long, and is being removed.")
         try:
-            result = work(link)
-        except _native.Moved:
-            raise self._compare_rosters(known.roster, member, link) from None
+            try:
+                result = work(link)
+            except _native.Moved:
+                raise self._compare_rosters(known.roster, member, link) from None
         except UsageError:
             if self._closed or self._links.get(member.address) is link:
                 raise
