@@ -92,7 +92,7 @@ def built(user, tools):
     repair = PROJECT["tool"]["cibuildwheel"]["linux"]["repair-wheel-command"]
     user.run(*shlex.split(repair.format(dest_dir="wheelhouse", wheel=plain)), venv=tools)
     [wheel] = user.home.glob("wheelhouse/*.whl")
-    return {"sdist": sdist.as_uri(), "wheel": wheel.as_uri(), "git": f"git+{user.clone.as_uri()}"}
+    return {"sdist": sdist.as_uri(), "wheel": wheel.as_uri(), "git": f"git+file://localhost{user.clone}"}
 
 
 def test_the_wheel_is_manylinux_and_holds_only_the_package(built):
