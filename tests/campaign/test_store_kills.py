@@ -132,7 +132,7 @@ class Trial:
 def test_a_node_killed_at_any_step_keeps_its_promises(has_disk, tmp_path, reports, tally):
     # With a disk that holds everything, nothing is evicted outright.
     points = [point for point in POINTS if not point.startswith("evict." if has_disk else NEED_A_DISK)]
-    points *= max(round(2 * SCALE), 1)
+    points *= max(round(4 * SCALE), 1)
     prefix = ["env", *(f"{name}={text}" for name, text in builds.environment("asan", reports).items())]
     with Program(LAUNCHER, prefix=prefix) as launcher, contextlib.ExitStack() as stack:
         trial = Trial(launcher, tmp_path, random.Random(f"{SEED} {has_disk}"), has_disk=has_disk)
