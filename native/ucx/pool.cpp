@@ -1,5 +1,7 @@
 #include "ucx/pool.h"
 
+#include <malloc.h>
+
 #include <utility>
 
 namespace tensorway::ucx {
@@ -53,6 +55,15 @@ class Remote : public RemoteMemory {
   const u64 address_, size_;
   const std::shared_ptr<Region> local_;
   std::future<ucs_status_t> result_;
+};
+
+// UCX frees tens of megabytes as it ends, and glibc would keep a varying part of that resident.
+struct TrimsHeap {
+  ~TrimsHeap() {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+  }
 };
 
 }  // namespace
@@ -127,6 +138,7 @@ void Pool::remove_peer(const std::string& peer) {
 
 bool Pool::close() {
   std::lock_guard once(closing_);
+  TrimsHeap at_end;
   std::unique_lock lock(mutex_);
   auto context = std::move(context_);
   auto workers = std::exchange(workers_, {});
