@@ -23,7 +23,7 @@ test-engines: ## Real vLLM, SGLang, LMCache and AIBrix: 4 GB and about half an h
 
 test-faults: $(VENV)/built ## Kills, sanitizers and fuzzing. Needs Clang, etcd and PostgreSQL. Set CAMPAIGN_SEED and CAMPAIGN_SCALE.
 	$(BIN)/python tests/campaign/builds.py
-	$(BIN)/python -m pytest -m campaign --numprocesses 3 --dist worksteal tests/campaign $(ARGS)
+	$(BIN)/python -m pytest -m campaign --numprocesses 3 --dist worksteal tests/campaign tests/cli/test_conventions.py $(ARGS)
 
 test-install: $(VENV)/built ## Builds HEAD's packages, and uses them as another user. Needs root, micromamba and what .ci/run installs.
 	$(BIN)/python -m pytest -m install --verbose tests/install $(ARGS)

@@ -89,10 +89,16 @@ def test_bash_completes_commands_and_flags():
 @pytest.mark.parametrize(
     ("line", "under_way"),
     [
-        ("bench cache --data 1MiB --batch 1x4KiB --rounds 100000", "timing"),
-        ("bench ucx --data 1MiB --batch 1x4KiB --seconds 1000", "timing"),
         ("bench ucx --listen 127.0.0.1:0", "ready"),
-        ("bench sync --data 1MiB --files 1 --rounds 100000 --dir .", "timing"),
+        # These are busy, so each run interrupts them at another place.
+        *(
+            pytest.param(f"bench {line}", "timing", marks=pytest.mark.campaign)
+            for line in (
+                "cache --data 1MiB --batch 1x4KiB --rounds 100000",
+                "ucx --data 1MiB --batch 1x4KiB --seconds 1000",
+                "sync --data 1MiB --files 1 --rounds 100000 --dir .",
+            )
+        ),
     ],
 )
 def test_ctrl_c_ends_a_benchmark_with_no_traceback_and_nothing_left(line, under_way, tmp_path):

@@ -166,8 +166,14 @@ def test_a_shard_that_changes_under_an_open_dataset_is_named(folder):
         data[15]
 
 
+@pytest.fixture
+def warm(monkeypatch):
+    """Nothing is mapped after a read from the disk, which may be of a library's code."""
+    monkeypatch.setattr("tensorway.shards.local._blocks_read", lambda: 0)
+
+
 @pytest.mark.parametrize("size", [3000, 40 * 2048 + 600])
-def test_a_cut_under_a_mapped_shard_is_an_error_and_not_a_crash_or_zeros(tmp_path, size):
+def test_a_cut_under_a_mapped_shard_is_an_error_and_not_a_crash_or_zeros(tmp_path, size, warm):
     path = pack(tmp_path / "data", 42) / "shard-000000.tar"
     data = Dataset(path)
     assert list(data) == list(data) == ALL[:42]
@@ -180,7 +186,7 @@ def test_a_cut_under_a_mapped_shard_is_an_error_and_not_a_crash_or_zeros(tmp_pat
     assert str(path) not in Path("/proc/self/maps").read_text()
 
 
-def test_mapped_reads_leave_the_programs_own_sigbus_handler_in_place(tmp_path):
+def test_mapped_reads_leave_the_programs_own_sigbus_handler_in_place(tmp_path, warm):
     path = pack(tmp_path / "data", 42) / "shard-000000.tar"
     data, caught = Dataset(path), []
     before = signal.signal(signal.SIGBUS, lambda *_: caught.append(True))

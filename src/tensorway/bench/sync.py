@@ -99,6 +99,8 @@ def private_node(folder: Path, host: str = "127.0.0.1", seen_as: str = "127.0.0.
             yield Tensorway(node.pid, f"{seen_as}:{line.strip().rpartition(':')[2]}", environment)
         finally:
             node.terminate()
+            # After Ctrl-C, Popen would not wait, and the folder would be removed under the node.
+            node.wait()
 
 
 def make_large(folder: Path, total_bytes: int, files: int = LARGE_FILES) -> Path:
@@ -175,8 +177,8 @@ def peak_bytes(subject: Subject, source: Path, target: Path) -> tuple[int, int]:
 
     command, ended = subject.start(source, target), threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        peaks = pool.submit(watch)
         try:
+            peaks = pool.submit(watch)
             _finish(command)
         finally:
             ended.set()
