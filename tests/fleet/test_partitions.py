@@ -90,14 +90,11 @@ def test_after_a_long_partition_only_the_cut_off_pair_has_read_replaced_values(f
 
     fleet.hosts.plug(1)
 
-    def has_healed():
-        assert "old" not in outside("get")
-        return fleet.size() == 3
-
-    while not has_healed():
-        pass
-    assert settle(outside, "get").keys() == {"new", "MISS"}
-    assert settle(inside, "get") == outside("get")
+    # The other nodes go on serving the roster of two for a moment after etcd has the new one.
+    while (seen := outside("get")).keys() != {"new", "MISS"}:
+        assert "old" not in seen
+    assert fleet.size() == 3
+    assert settle(inside, "get") == seen
 
 
 def test_a_client_that_is_cut_off_alone_learns_the_roster_from_the_nodes(fleet):
