@@ -1,5 +1,6 @@
 """What this process may use of its host, with its cgroup's limits (v1 or v2) taken into account."""
 
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -7,14 +8,7 @@ from pathlib import Path
 
 
 def cpu_allowance(root: Path = Path("/")) -> int:
-    allowance = len(os.sched_getaffinity(0))
-    for folder in _cgroup_folders(root, "cpu"):
-        limit = _words(folder / "cpu.max") or (
-            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
-        )
-        if len(limit) == 2 and limit[0].isdigit():
-            allowance = min(allowance, int(limit[0]) // int(limit[1]))
-    return max(allowance, 1)
+    return max(min([len(os.sched_getaffinity(0)), *_cpu_quotas(root)]), 1)
 
 
 def available_memory(root: Path = Path("/")) -> float:
@@ -38,6 +32,16 @@ def free_space(folder: Path) -> float:
 
 def boot_id() -> bytes:
     return bytes.fromhex(Path("/proc/sys/kernel/random/boot_id").read_text().replace("-", ""))
+
+
+@functools.cache
+def _cpu_quotas(root: Path) -> list[int]:
+    """Read once, since every connection asks."""
+    limits = (
+        _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        for folder in _cgroup_folders(root, "cpu")
+    )
+    return [int(limit[0]) // int(limit[1]) for limit in limits if len(limit) == 2 and limit[0].isdigit()]
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
