@@ -1,6 +1,7 @@
 """Runs for the tests to write."""
 
 import itertools
+import random
 from datetime import UTC, datetime, timedelta
 
 from tensorway.runs import Run
@@ -26,3 +27,18 @@ def nightly(values, *, name="night", field="metrics_mfu", **fields):
         )
         for day, value in enumerate(values)
     ]
+
+
+def noisy(levels, noise=0.003):
+    chance = random.Random(0)
+    return [level * chance.gauss(1, noise) for level in levels]
+
+
+# Levels of MFU, and the days on which the first slow run may be.
+SLOWDOWNS = {
+    "three small steps": ([0.4 * 0.976 ** (day // 15) for day in range(60)], [15]),
+    "a loss and a smaller gain": ([0.4] * 20 + [0.368] * 20 + [0.3754] * 20, [20]),
+    "a drift": ([0.4 * (1 - day / 1000) for day in range(100)], range(5, 50)),
+    "a dip long before": ([0.4] * 15 + [0.37] * 10 + [0.4] * 15 + [0.36] * 15, [40]),
+    "the newest run": ([0.4] * 30 + [0.36], [30]),
+}

@@ -154,6 +154,39 @@ class Browser:
         self.call("Page.navigate", self.session, url=path.as_uri())
         eventually(lambda: self.js("location.protocol === 'file:' && document.readyState === 'complete'"), timeout=90)
 
+    def resize(self, width, height):
+        self.call(
+            "Emulation.setDeviceMetricsOverride",
+            self.session,
+            width=width,
+            height=height,
+            deviceScaleFactor=1,
+            mobile=False,
+        )
+
+    def press(self, key):
+        text = {"text": "\r"} if key == "Enter" else {}
+        code = {"Tab": 9, "Enter": 13, "Escape": 27, "End": 35, "Home": 36, "ArrowLeft": 37, "ArrowRight": 39}[key]
+        self.call("Input.dispatchKeyEvent", self.session, type="keyDown", key=key, windowsVirtualKeyCode=code, **text)
+        self.call("Input.dispatchKeyEvent", self.session, type="keyUp", key=key, windowsVirtualKeyCode=code)
+
+    def type(self, selector, text):
+        self.js(f"document.querySelector({json.dumps(selector)}).select()")
+        self.call("Input.insertText", self.session, text=text)
+
+    def box(self, selector, *, scroll=False):
+        element = f"document.querySelector({json.dumps(selector)})"
+        if scroll:
+            self.js(f"{element}.scrollIntoView({{block: 'center'}})")
+        return self.js(f"{element}.getBoundingClientRect().toJSON()")
+
+    def click(self, selector, *, across=0.5):
+        box = self.box(selector, scroll=True)
+        at = {"x": box["left"] + across * box["width"], "y": box["top"] + box["height"] / 2}
+        self.call("Input.dispatchMouseEvent", self.session, type="mouseMoved", **at)
+        for step in ("mousePressed", "mouseReleased"):
+            self.call("Input.dispatchMouseEvent", self.session, type=step, button="left", clickCount=1, **at)
+
     def js(self, expression):
         answer = self.call("Runtime.evaluate", self.session, expression=expression, returnByValue=True)
         assert "exceptionDetails" not in answer, answer

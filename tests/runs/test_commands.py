@@ -1,15 +1,15 @@
 import json
 import os
 import random
+import sqlite3
 
 import pytest
-import sqlalchemy as sa
 from runs.rows import IDS, nightly, run
 
 import support
 from tensorway.runs import HardwareInfo, Ledger, Run
 from tensorway.runs.benchmarks import record_benchmark
-from tensorway.runs.ledger import store_of
+from tensorway.runs.ledger import queries_of
 
 STEADY = [0.400, 0.402, 0.398, 0.401, 0.399]
 
@@ -102,7 +102,7 @@ def test_check_knows_which_way_is_better(register, cli):
         ([0.40, 0.44, 0.36, 0.42, 0.38, 0.43, 0.38], 0, "within their noise"),
         ([*STEADY, 0.1, *STEADY, 0.38], 3, "Regression"),
         (STEADY * 4 + [0.45] * 6 + [0.40], 3, "6 earlier runs since the level last changed"),
-        (STEADY * 4 + [0.35] * 7, 0, "level with"),
+        (STEADY * 4 + [0.35] * 7, 3, "The first slow run was night-20, at commit 0000014."),
         (STEADY * 4 + [0.35] * 3, 3, "Regression"),
         ([0.5, 0.5, 0.5, 0.485], 0, "3.0% worse"),
     ],
@@ -152,21 +152,21 @@ def test_changes_gives_the_commits_and_the_levels(ledger, cli):
     assert "Too little history in 1" in cli("changes", "--since", "2025-02-05").err
 
 
-def test_list_and_check_read_no_more_of_a_large_ledger(register, cli):
+def test_list_and_check_read_no_more_of_a_large_ledger(register, cli, monkeypatch):
     """Counts SQLite's own instructions, which a busy machine does not change."""
-    ledger, work = register(), []
+    ledger, work, connect = register(), [], sqlite3.connect
 
-    def count(connection, record):
+    def counting(**options):
+        connection = connect(**options)
         connection.set_progress_handler(lambda: work.append(1), 100)
+        return connection
 
     def cost():
         work.clear()
-        sa.event.listen(sa.Engine, "connect", count)
-        try:
+        with monkeypatch.context() as patch:
+            patch.setattr(sqlite3, "connect", counting)
             for command in (["list"], ["list", "--json", "--model", "llama"], ["check"], ["check", "night-249"]):
                 assert cli(*command).code == 0
-        finally:
-            sa.event.remove(sa.Engine, "connect", count)
         return len(work)
 
     ledger.write(nightly([0.4] * 250))
@@ -226,6 +226,6 @@ def test_benchmarks_are_compared_only_with_their_like(cli):
 
 def test_bench_records_what_it_prints():
     result = support.run("bench", "cache", "--data", "1MiB", "--batch", "4x8KiB", "--rounds", 1, "--json", "--record")
-    [stored] = store_of(Ledger()).newest({}, 9)
+    [stored] = queries_of(Ledger()).newest({}, 9)
     assert f"Stored {stored.run_id}" in result.stderr
     assert list(stored.named_metrics.values()) == [each["gb_per_second"] for each in json.loads(result.stdout)]

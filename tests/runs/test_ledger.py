@@ -7,16 +7,14 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import numpy
 import pytest
-import sqlalchemy as sa
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
-from runs.rows import KEYWORDS, run
+from runs.rows import IDS, KEYWORDS, run
 
+import support
 import tensorway
 from tensorway.runs import InvalidRowError, Ledger, LedgerError, ModelInfo, Run, StorageInfo, UnknownIdError, write_run
-from tensorway.runs import tables as sql
-from tensorway.runs.ledger import store_of
-from tensorway.runs.schema import RUNS
+from tensorway.runs.db.database import REVISION, VERSION_TABLE
+from tensorway.runs.ledger import queries_of
+from tensorway.runs.schema import RUNS, TABLES
 
 
 def test_every_column_comes_back_as_it_was_written(ledger):
@@ -85,7 +83,7 @@ def test_what_real_callers_pass_is_accepted(ledger):
     cases = [
         ("number_of_nodes", 4 / 8, "hardware_num_nodes", 1),
         ("number_of_nodes", 16 / 8, "hardware_num_nodes", 2),
-        ("tokens_per_second", 1, "metrics_tokens_per_second", None),
+        ("tokens_per_second", 1, "metrics_tokens_per_second", 1),
         ("tokens_per_second", -1, "metrics_tokens_per_second", None),
         ("e2e_time", 0, "metrics_e2e_time", None),
         ("num_of_superblock", 0, "hardware_num_superblocks", "0"),
@@ -114,7 +112,7 @@ def test_each_bad_field_is_named_and_nothing_is_stored(ledger):
         ({"number_of_chips": None}, r"\(number_of_chips\) is missing"),
         ({"number_of_chips": True}, "not a number"),
         ({"run_success": "maybe"}, "neither true nor false"),
-        ({"metrics": {"loss": float("nan")}}, "'loss' is nan"),
+        ({"metrics": {"p99": float("nan")}}, "'p99' is nan.* mark the run as failed"),
         ({"metrics": {"mfu": 0.4}}, "taken by a column"),
         ({"run_id": " "}, "run_id is missing"),
         ({"run_id": "x" * 257}, "over 256 characters"),
@@ -148,14 +146,15 @@ def test_reading_pages_through_runs_of_one_time_without_loss(ledger):
 
 
 def test_the_migrations_give_the_tables_that_the_code_expects(ledger):
-    with store_of(ledger).database.reading() as connection:
-        context = MigrationContext.configure(connection, opts={"version_table": sql.VERSION_TABLE})
-        assert (compare_metadata(context, sql.metadata), context.get_current_revision()) == ([], sql.REVISION)
+    with queries_of(ledger).database.reading() as connection:
+        for table in TABLES.values():
+            connection.execute(f"SELECT {', '.join(table.columns)} FROM {table.name}")
+        assert connection.execute(f"SELECT * FROM {VERSION_TABLE}") == [(REVISION,)]
 
 
 def test_a_newer_ledger_is_refused(ledger):
-    with store_of(ledger).database.writing() as connection:
-        connection.execute(sa.text(f"UPDATE {sql.VERSION_TABLE} SET version_num = '99'"))
+    with queries_of(ledger).database.writing() as connection:
+        connection.execute(f"UPDATE {VERSION_TABLE} SET version_num = '99'")
     with pytest.raises(tensorway.VersionError, match=r"version '99'.* Upgrade"):
         Ledger().write([run()])
 
@@ -180,9 +179,27 @@ def test_a_missing_extra_is_named(monkeypatch):
         Ledger("postgresql://127.0.0.1/runs")
 
 
-def test_help_and_the_writers_path_import_no_sql():
-    source = "import sys, tensorway.compat, tensorway.cli.runs; print({'sqlalchemy', 'numpy'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", source], text=True) == "set()\n"
+def test_listing_runs_imports_nothing_heavy(register):
+    register().write([run()])
+    result = support.run("runs", "list", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "tensorway.runs.db.queries" in imported
+    assert not imported & {"sqlalchemy", "alembic", "numpy", "dateutil", "tensorway.runs.ingest.redact"}
+
+
+def test_a_diverged_run_is_recorded_as_failed(ledger, cli):
+    nan = float("nan")
+    diverged = ledger.get(write_run(**KEYWORDS, mfu=0.4, metrics={"train/loss": numpy.float32(nan), "p99": 1}))
+    assert (diverged.result_success, diverged.result_error) == (False, "train/loss is nan")
+    assert (diverged.metrics_mfu, diverged.named_metrics) == (0.4, {"p99": 1})
+    crashed = ledger.get(write_run(**KEYWORDS, run_success=False, mfu=nan, metrics={"grad_norm": float("inf")}))
+    assert (crashed.metrics_mfu, crashed.result_error) == (None, "metrics_mfu is nan, grad_norm is inf")
+    for other, success in [('{"loss": NaN}', False), ('{"loss": 2, "eval_loss": NaN}', True)]:
+        assert ledger.get(write_run(**KEYWORDS, other_metrics_in_json=other)).result_success is success
+    for flags in ([], ["--failed"]):
+        result = cli("record", *IDS, "--chips", 8, "--metric", "loss=nan", *flags)
+        assert (result.code, "stored as failed" in result.err) == (0, True)
+        assert ledger.get(result.out.strip()).result_error == "loss is nan"
 
 
 def test_a_value_that_nests_too_deeply_is_named(register):

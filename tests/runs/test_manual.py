@@ -41,7 +41,7 @@ def test_each_commands_help_has_an_example_that_works(cli, tmp_path, monkeypatch
         monkeypatch.setenv("TENSORWAY_BIGQUERY", "team.bench")
         monkeypatch.setenv("TENSORWAY_BIGQUERY_ENDPOINT", service.endpoint)
         for name, arguments in examples.items():
-            assert cli(*arguments).code == (4 if name == "check" else 0), name
+            assert cli(*arguments).code == 0, name
             assert name in ("report", "export") or cli(*arguments, "--json").json is not None
-    assert (len(examples), service.ids()) == (16, ["job-1", "job-2"])
+    assert (len(examples), service.ids()) == (17, ["job-1", "job-2"])
     assert [each["bf_16_tflops"] for each in cli("register", "hardware", "--json").json] == [989]

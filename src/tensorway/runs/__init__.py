@@ -1,6 +1,6 @@
 """A ledger of benchmark results: SQLite with no set-up, PostgreSQL by URL, and BigQuery from an outbox."""
 
-from tensorway.runs.bigquery_settings import BigQuery
+from tensorway.runs.bigquery.settings import BigQuery
 from tensorway.runs.errors import BigQueryError, InvalidRowError, LedgerError, UnknownIdError
 from tensorway.runs.keywords import write_run
 from tensorway.runs.ledger import Ledger

@@ -5,20 +5,21 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from tensorway.errors import MissingExtraError, UsageError, VersionError
-from tensorway.runs import bigquery_settings, spool
-from tensorway.runs.bigquery_settings import BigQuery
-from tensorway.runs.clean import clean, clean_value
-from tensorway.runs.database import Database
+from tensorway.runs.bigquery import settings as bigquery_settings
+from tensorway.runs.bigquery.settings import BigQuery
+from tensorway.runs.db import spool
+from tensorway.runs.db.database import Database
+from tensorway.runs.db.queries import Queries
 from tensorway.runs.errors import BigQueryError, LedgerDownError, UnknownIdError
+from tensorway.runs.ingest.clean import clean, clean_value
 from tensorway.runs.results import PushReport, Receipt, logger
 from tensorway.runs.schema import REAL, RUNS, TEST, Place, Row, Run, table_of
-from tensorway.runs.store import Store
 from tensorway.units import check_seconds
 
 R = TypeVar("R", bound=Row)
 
 # How long a write waits on BigQuery. Its rows are safe in the outbox by then.
-WRITE_PATIENCE_SECONDS = 15.0
+WRITE_TIMEOUT_SECONDS = 15.0
 
 
 class Ledger:
@@ -40,20 +41,22 @@ class Ledger:
         if is_test and place:
             raise UsageError("Test runs have a place of their own. Ask for them or for a place, not for both.")
         where = Place.parse(place, name="The place") if place else TEST if is_test else REAL
-        self._store = Store(Database(url), where)
+        self._queries = Queries(Database(url), where, addressed=bool(place))
         self._bigquery = bigquery or bigquery_settings.from_environment()
 
     def __repr__(self) -> str:
-        return f"<Ledger {self._store.name}>"
+        return f"<Ledger {self._queries.name}>"
 
     def write(self, rows: Iterable[Row]) -> Receipt:
         """Stores all the rows or none. If it returns they are on disk, and the receipt says where.
 
         A run whose id is there is not stored again, and raises if it differs. Any other row replaces the one with its
-        id. While PostgreSQL is down, rows are kept on this host for `push`. If BigQuery is configured, they are
-        pushed too; a fault there is in the receipt, and leaves them in the outbox.
+        id. While PostgreSQL is down, rows are kept on this host for `push`, and that raises unless they are in a folder
+        that TENSORWAY_RUNS_SPOOL names. If BigQuery is configured, they are pushed too; a fault there is in the
+        receipt, and leaves them in the outbox.
         """
-        return self._write([clean(row) for row in rows])
+        notes: list[str] = []
+        return self._write([clean(row, notes) for row in rows], notes)
 
     def query(self, row_type: type[R], /, **where: object) -> list[R]:
         """The rows of that type whose fields equal `where`, oldest first. An unknown field is a KeyError."""
@@ -63,98 +66,109 @@ class Ledger:
         wanted = {name: clean_value(name, table.columns[name], value) for name, value in where.items()}
         # PostgreSQL cannot compare JSON.
         in_sql = {name: value for name, value in wanted.items() if table.columns[name] is not dict}
-        rows = list(self._store.select(table, in_sql))
-        if not rows and table is not RUNS and self._try_to_pull(self._store):
-            rows = list(self._store.select(table, in_sql))
+        rows = list(self._queries.select(table, in_sql))
+        if not rows and table is not RUNS and self._try_to_pull(self._queries):
+            rows = list(self._queries.select(table, in_sql))
         return [row for row in rows if all(getattr(row, name) == wanted[name] for name in wanted.keys() - in_sql)]
 
     def get(self, run_id: str) -> Run:
         """The run with this id, or the only one whose id starts so."""
-        return self._store.find(clean_value("run_id", str, run_id))
+        return self._queries.find(clean_value("run_id", str, run_id))
 
     def exclude(self, run_id: str, *, reason: str | None = "excluded") -> None:
         """Leaves a run out of comparisons. A `reason` of None takes it back in."""
         text = None if reason is None else clean_value("excluded", str, reason) or "excluded"
-        self._store.exclude(self.get(run_id).run_id, text)
+        self._queries.mark(self.get(run_id).run_id, "excluded", text)
 
     def push(self, *, timeout: float = 120.0) -> PushReport:
         """Stores the writes that waited for PostgreSQL, then sends the outbox, of every place, to BigQuery.
 
         A passing fault is retried for `timeout` seconds. What is not accepted stays, and is in the report's `problems`.
         """
-        patience = check_seconds(timeout, name="timeout")
-        if self._store.database.file:
+        timeout = check_seconds(timeout, name="timeout")
+        if self._queries.database.file:
             self._need_bigquery()
         report = PushReport()
         self._recover(report)
         if self._bigquery:
-            self._push(self._bigquery, report, patience, brief=False)
+            self._push(self._bigquery, report, timeout, brief=False)
         else:
             report.notes.append("BigQuery is not configured, so nothing went there.")
         return report
 
     def pull(self, *, timeout: float = 120.0) -> int:
         """Brings the registered ids from BigQuery, and returns how many were new or newer. Bad rows are logged."""
-        return self._pull(self._store, self._need_bigquery(), check_seconds(timeout, name="timeout"))
+        config = self._need_bigquery()
+        if not (config.redirect or self._queries.addressed):
+            raise UsageError("No dataset is named to pull from. Set TENSORWAY_BIGQUERY to your PROJECT.DATASET.")
+        return self._pull(self._queries, config, check_seconds(timeout, name="timeout"))
 
-    def _write(self, cleaned: Sequence[Row]) -> Receipt:
+    def _write(self, cleaned: Sequence[Row], notes: Iterable[str]) -> Receipt:
+        queries, notes = self._queries, list(dict.fromkeys(notes))
         ids = [table_of(type(row)).id_of(row) for row in cleaned]
         try:
-            added = self._add(self._store, cleaned)
+            added = self._add(queries, cleaned)
         except LedgerDownError as error:
-            path = spool.keep(self._store.database.name, self._store.place, cleaned)
-            return Receipt(ids=ids, added=len(ids), where=str(path), outage=str(error))
+            path = spool.keep(queries.database.name, queries.place, cleaned, addressed=queries.addressed)
+            receipt = Receipt(ids=ids, added=len(ids), where=str(path), outage=str(error), notes=notes)
+            if spool.lasting_folder():
+                return receipt
+            raise LedgerDownError(
+                f"{receipt}\nThat folder may end with this job. For such a write to succeed, name a folder that "
+                "lasts in TENSORWAY_RUNS_SPOOL."
+            ) from error
         report = None
         if self._bigquery:
             report = PushReport()
             try:
-                self._push(self._bigquery, report, WRITE_PATIENCE_SECONDS, brief=True)
+                self._push(self._bigquery, report, WRITE_TIMEOUT_SECONDS, brief=True)
             except Exception as error:  # The rows are stored, and raising would tell the caller otherwise.
                 report.problems.append(f"The push failed: {error}")
                 report.waiting = max(report.waiting, added)
-        return Receipt(ids=ids, added=added, where=self._store.name, push=report)
+        return Receipt(ids=ids, added=added, where=queries.name, push=report, notes=notes)
 
     def _need_bigquery(self) -> BigQuery:
         if self._bigquery is None:
             raise UsageError("BigQuery is not configured. Set TENSORWAY_BIGQUERY to your PROJECT.DATASET.")
         return self._bigquery
 
-    def _add(self, store: Store, rows: Sequence[Row]) -> int:
+    def _add(self, queries: Queries, rows: Sequence[Row]) -> int:
         try:
-            return store.add(rows)
+            return queries.add(rows)
         except UnknownIdError:
-            if not self._try_to_pull(store):
+            if not self._try_to_pull(queries):
                 raise
-        return store.add(rows)
+        return queries.add(rows)
 
-    def _try_to_pull(self, store: Store) -> bool:
+    def _try_to_pull(self, queries: Queries) -> bool:
         """A job in a fresh container has an empty ledger, while its team's ids are in BigQuery."""
+        if not (self._bigquery and (self._bigquery.redirect or queries.addressed)):
+            return False
         try:
-            return bool(self._bigquery and self._pull(store, self._bigquery, WRITE_PATIENCE_SECONDS))
+            return bool(self._pull(queries, self._bigquery, WRITE_TIMEOUT_SECONDS))
         except (BigQueryError, MissingExtraError) as error:
             logger.warning("The ids in BigQuery could not be looked up. %s", error)
             return False
 
-    def _pull(self, store: Store, config: BigQuery, patience: float) -> int:
-        from tensorway.runs.push import pull
+    def _pull(self, queries: Queries, config: BigQuery, timeout: float) -> int:
+        from tensorway.runs.bigquery.push import pull
 
-        pulled, problems = pull(store, config, patience)
+        pulled, problems = pull(queries, config, timeout)
         for problem in problems:
             logger.warning("%s", problem)
         return pulled
 
-    def _push(self, config: BigQuery, report: PushReport, patience: float, *, brief: bool) -> None:
-        from tensorway.runs.push import push, waiting
+    def _push(self, config: BigQuery, report: PushReport, timeout: float, *, brief: bool) -> None:
+        from tensorway.runs.bigquery.push import push
 
-        push(self._store.database, config, report, patience, brief=brief)
-        report.waiting = waiting(self._store.database)
+        push(self._queries.database, config, report, timeout, brief=brief)
 
     def _recover(self, report: PushReport) -> None:
-        database = self._store.database
+        database = self._queries.database
         for path in spool.waiting(database.name):
             try:
-                place, rows = spool.read(path)
-                report.recovered += self._add(Store(database, place), rows)
+                place, rows, addressed = spool.read(path)
+                report.recovered += self._add(Queries(database, place, addressed=addressed), list(map(clean, rows)))
             except FileNotFoundError:
                 continue  # Another push has just taken it.
             except (UsageError, VersionError) as error:
@@ -163,11 +177,11 @@ class Ledger:
                 path.unlink(missing_ok=True)
 
 
-def store_of(ledger: Ledger) -> Store:
+def queries_of(ledger: Ledger) -> Queries:
     """For Tensorway's own commands, which ask more of the tables than the public methods offer."""
-    return ledger._store
+    return ledger._queries
 
 
-def write_cleaned(ledger: Ledger, rows: Sequence[Row]) -> Receipt:
+def write_cleaned(ledger: Ledger, rows: Sequence[Row], notes: Iterable[str]) -> Receipt:
     """For an import, which has cleaned each row already in order to name a bad one's line."""
-    return ledger._write(rows)
+    return ledger._write(rows, notes)

@@ -1,5 +1,6 @@
 """A run's metrics by name, whether they have a column or not: their values, their direction and how they are shown."""
 
+import functools
 import re
 from collections.abc import Collection, Iterable
 from typing import Literal
@@ -25,13 +26,37 @@ LABELS = {
     "e2e_time": "total time",
 }
 
-_RATE = re.compile(r"\bper (s|sec|second)\b|\b(mfu|throughput|goodput|bandwidth|accuracy|speedup|hit rate|[gm]bps)\b")
-_COST = re.compile(r"\b(time|(milli|micro|nano)?seconds|[mun]?s|latency|duration|loss|perplexity|memory|errors?)\b")
+# The words that a name's direction is read from. Each pattern matches whole words of `_words`.
+_UNIT = r"(?:[mun]?s|[mun]?secs?|(?:milli|micro|nano)?seconds?|minutes?|hours?)"
+_COUNTED = r"(?:[a-z]+[a-rt-z]s|tok|token|it|iter|op|req|img|im|seq|msg|row|sample|[kmgtp]i?(?:b|bit|flop|op|tok))"
+_STATISTIC = r"(?:median|mean|avg|min|max|p\d+)"
+_RATE = rf"per {_UNIT}|{_COUNTED} (?:(?:/|per) (?:gpu|chip|device|node) /?|/) ?(?:{_UNIT}|min|h)"
+_GAIN = r"mfu|throughput|goodput|bandwidth|accuracy|speedup|hit rate|[kmg]bps|qps|rps|fps|iops"
+_LOSS = r"loss|perplexity|ppl"
+_COST = rf"{_LOSS}|time|runtime|latency|duration|memory|errors?|ttft|tpot|itl|e2el"
+# A unit of time at the end of "tok_s" or "ops_ms" may be what is left of a slash.
+_TIME = rf"(?:{_STATISTIC}|step|wall|elapsed) {_UNIT}|{_UNIT} (?:per|/) \w+|[mun]s|(?:milli|micro|nano)?seconds"
+_MAYBE_RATE = rf"(?:{_COUNTED}|/|rate|speed|tput|thr?pt|bw) (?:[mun]s|(?:milli|micro|nano)?second)"
+# As in tokens_per_wall_time and samples_in_60_seconds, where the cost is what is divided by.
+_OVER_A_COST = (
+    rf"(?!(?:{_UNIT}|{_COST}) ){_COUNTED} (?:(?:per|in) .*|/ (?:\w+ )?(?:time|runtime|latency|memory|seconds))"
+)
+# With one of these, more may be better or worse whatever else the name says.
+_DOUBT = (
+    r"free|available|idle|saved|savings?|reduction|improvement|gain|drop|degradation|penalty|overhead|between|remaining"
+    r"|budget|limit|target|timeout|scale|weight|coef|std|stddev|variance|delta|diff|ratio|utilization|efficiency|start"
+    r"|end|hits|uptime|score|factor|inv|inverse|neg|negative|reciprocal|corrected|detected|supported|1 /"
+)
+_BAD_COUNT = r"fail\w*|miss\w*|faults?|retries|drop\w*|evictions?|timeouts|stalls|cost|dollars|usd|joules"
 
 
 def metrics_of(run: Run) -> dict[str, float]:
     own = {name: value for name, column in COLUMNS.items() if (value := getattr(run, column)) is not None}
     return own | (run.named_metrics or {})
+
+
+def value_of(run: Run, name: str) -> float | None:
+    return getattr(run, COLUMNS[name]) if name in COLUMNS else (run.named_metrics or {}).get(name)
 
 
 def named(names: Iterable[str] | None, known: Collection[str] = ()) -> list[str]:
@@ -43,19 +68,42 @@ def named(names: Iterable[str] | None, known: Collection[str] = ()) -> list[str]
     return [name if name in known else by_column.get(column_called(name) or "", name) for name in names or ()]
 
 
-def main_metrics(run: Run) -> list[str]:
-    """What is judged by default: one measure of speed, or else each metric whose direction is clear."""
-    names = list(metrics_of(run))
-    return [name for name in names if name in COLUMNS][:1] or [name for name in names if direction(name)] or names
-
-
+@functools.cache
 def direction(name: str) -> Direction | None:
-    """Which way is better, as far as the name tells."""
-    words = re.sub(r"[\W_]+", " ", re.sub(r"/s(ec)?\b", " per s", name.lower()))
-    return "higher" if _RATE.search(words) else "lower" if _COST.search(words) else None
+    """Which way is better, where the name leaves no doubt."""
+    words = _words(name)
+
+    def has(pattern: str) -> bool:
+        return bool(re.search(rf"(?<!\S)(?:{pattern})(?!\S)", words))
+
+    # The importer of pytest-benchmark puts this after a test's name, which may hold any word.
+    if words.endswith(" median seconds"):
+        return "lower"
+    words = re.sub(r"\bmemory (?=bandwidth|throughput)|\bend to end\b|\b(?:cold|warm) start\b", "", words)
+    if has(_DOUBT):
+        return None
+    if has(_RATE) or has(_GAIN):
+        return None if has(_COST) or has(_BAD_COUNT) or (has(_TIME) and not has(_RATE)) else "higher"
+    is_cost = has(_COST) or (has(_TIME) and not has(_MAYBE_RATE))
+    return "lower" if is_cost and not has(_OVER_A_COST) else None
 
 
-def judge(name: str, change: float) -> Literal["better", "worse"] | None:
+def is_loss(name: str) -> bool:
+    return direction(name) == "lower" and bool(re.search(rf"\b(?:{_LOSS})\b", _words(name)))
+
+
+def grows_with_steps(name: str) -> bool:
+    """Whether a longer run has another value, though nothing else changed."""
+    is_quality = is_loss(name) or "accuracy" in _words(name)
+    return not name.endswith(" median_seconds") and (is_quality or name.lower() in ("e2e_time", "runtime", "_runtime"))
+
+
+def _words(name: str) -> str:
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name).lower().replace("/", " / ")
+    return " ".join(re.findall(r"[^\W_]+|/", re.sub("[\xb5\u03bc]", "u", spaced)))
+
+
+def better_or_worse(name: str, change: float) -> Literal["better", "worse"] | None:
     if not change or not (better := direction(name)):
         return None
     return "better" if (change > 0) == (better == "higher") else "worse"

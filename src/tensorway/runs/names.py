@@ -5,6 +5,9 @@ from collections.abc import Mapping
 
 from tensorway.runs.schema import RUNS
 
+METRIC_PREFIX = "metric:"
+"""Starts the header of a named metric in an export."""
+
 KEYWORDS = {
     "model_id": "model_id",
     "hardware_id": "hardware_id",

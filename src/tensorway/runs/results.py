@@ -8,6 +8,8 @@ from tensorway.runs.text import count, plain
 
 logger = logging.getLogger("tensorway.runs")
 
+SHOWN_NOTES = 20
+
 
 @dataclass(kw_only=True)
 class PushReport:
@@ -36,8 +38,15 @@ class Receipt:
     """Why PostgreSQL was not reached."""
     push: PushReport | None = None
     """None unless BigQuery is configured."""
+    notes: list[str] = field(default_factory=list)
+    """How what was stored differs from what was given, such as the names of the secrets that were redacted."""
 
     def __str__(self) -> str:
+        more = len(self.notes) - SHOWN_NOTES
+        rest = [f"There are {more:,} more notes."] if more > 0 else []
+        return " ".join([*self.notes[:SHOWN_NOTES], *rest, self._outcome()])
+
+    def _outcome(self) -> str:
         what = plain(self.ids[0]) if len(self.ids) == 1 else count(len(self.ids), "row")
         if self.outage:
             return f"{self.outage} Kept {what} in {self.where}; once the server is back, run: tensorway runs push"
@@ -60,7 +69,7 @@ class Receipt:
     def announce(self) -> None:
         """Logs the sentence; in a program that has set up no logging, prints it on stderr."""
         if logger.hasHandlers():
-            unfinished = self.outage or (self.push and self.push.waiting)
-            logger.log(logging.WARNING if unfinished else logging.INFO, "%s", self)
+            is_amiss = self.outage or self.notes or (self.push and (self.push.waiting or self.push.problems))
+            logger.log(logging.WARNING if is_amiss else logging.INFO, "%s", self)
         else:
             print(self, file=sys.stderr)

@@ -89,6 +89,8 @@ class Run:
     named_metrics: dict[str, float] | None = None
     excluded: str | None = None
     """Why comparisons leave this run out. It stays in the ledger and does not go to BigQuery."""
+    accepted: str | None = None
+    """Why this run is its series' new level, so that later ones are not compared with those before it."""
 
 
 @dataclass(slots=True)
@@ -148,7 +150,7 @@ class StorageInfo:
 Row = Run | ModelInfo | HardwareInfo | SoftwareInfo | StorageInfo
 
 
-class Table:
+class TableSchema:
     def __init__(self, name: str, noun: str, row_type: type[Row]) -> None:
         self.name = name
         self.noun = noun
@@ -166,6 +168,12 @@ class Table:
     def values(self, row: Row) -> dict[str, Any]:
         return dict(zip(self.columns, self.cells(row), strict=True))
 
+    def as_dict(self, row: Row) -> dict[str, Any]:
+        """As JSON can hold it."""
+        return {
+            name: each.isoformat() if isinstance(each, datetime) else each for name, each in self.values(row).items()
+        }
+
     def id_of(self, row: Row) -> str:
         return typing.cast(str, getattr(row, self.key))
 
@@ -175,11 +183,11 @@ def _plain_type(annotation: Any) -> type:
     return typing.cast(type, typing.get_origin(first) or first)
 
 
-RUNS = Table("run_summary", "run", Run)
-MODELS = Table("model_info", "model", ModelInfo)
-HARDWARE = Table("hardware_info", "hardware", HardwareInfo)
-SOFTWARE = Table("software_info", "software", SoftwareInfo)
-STORAGE = Table("storage_info", "storage", StorageInfo)
+RUNS = TableSchema("run_summary", "run", Run)
+MODELS = TableSchema("model_info", "model", ModelInfo)
+HARDWARE = TableSchema("hardware_info", "hardware", HardwareInfo)
+SOFTWARE = TableSchema("software_info", "software", SoftwareInfo)
+STORAGE = TableSchema("storage_info", "storage", StorageInfo)
 REGISTRIES = (MODELS, HARDWARE, SOFTWARE, STORAGE)
 TABLES = {table.name: table for table in (*REGISTRIES, RUNS)}
 
@@ -192,17 +200,18 @@ SERIES_FIELDS = (
     "workload_precision",
     "workload_gbs",
     "workload_sequence_length",
+    "benchmark_type",
 )
 
 
-def table_of(row_type: type) -> Table:
+def table_of(row_type: type) -> TableSchema:
     for table in TABLES.values():
         if issubclass(row_type, table.row_type):
             return table
     raise TypeError(f"A row is a Run, ModelInfo, HardwareInfo, SoftwareInfo or StorageInfo, not {row_type.__name__}.")
 
 
-def table_named(name: str) -> Table:
+def table_named(name: str) -> TableSchema:
     if name not in TABLES:
         raise UsageError(f"The ledger has no table {name!r}. Its tables are {', '.join(TABLES)}.")
     return TABLES[name]
@@ -211,6 +220,7 @@ def table_named(name: str) -> Table:
 def series_of(run: Run) -> tuple[Any, ...]:
     values = {name: getattr(run, name) for name in SERIES_FIELDS}
     values["workload_precision"] = (run.workload_precision or "").strip().lower()
+    values["benchmark_type"] = run.benchmark_type or ""
     return tuple(values.values())
 
 

@@ -5,12 +5,12 @@ import shlex
 from collections.abc import Collection, Mapping, Sequence
 
 from tensorway.runs.errors import UnknownIdError
-from tensorway.runs.schema import REAL, TEST, Place, Table
+from tensorway.runs.schema import REAL, TEST, Place, TableSchema
 from tensorway.runs.text import plain
 
 
 def unknown_ids(
-    unknown: Mapping[Table, tuple[Sequence[str], Collection[str]]], place: Place, ledger: str
+    unknown: Mapping[TableSchema, tuple[Sequence[str], Collection[str]]], place: Place, ledger: str
 ) -> UnknownIdError:
     """`unknown` holds, for each table, the ids that it lacks and those that it has."""
     lines = [f"Nothing was stored, since these ids are not registered in {plain(ledger)}:"]
@@ -19,7 +19,7 @@ def unknown_ids(
     return UnknownIdError("\n".join(lines))
 
 
-def describe_unknown(table: Table, unknown: str, registered: Collection[str], place: Place) -> str:
+def describe_unknown(table: TableSchema, unknown: str, registered: Collection[str], place: Place) -> str:
     flags = "" if place == REAL else "--test " if place == TEST else f"--place {place} "
     argument = f"-- {shlex.quote(unknown)}" if unknown.startswith("-") else shlex.quote(unknown)
     command = plain(f"tensorway runs register {table.noun} {flags}{argument}")

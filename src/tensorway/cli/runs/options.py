@@ -4,21 +4,26 @@ A command asks for a group by naming a parameter after it (`ledger`, `where`, `g
 function makes of the options. Typer has no such thing, so `with_options` rewrites the signature that it reads.
 """
 
+import atexit
 import functools
+import gc
 import inspect
 import io
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from tensorway.errors import UsageError
-
-if TYPE_CHECKING:
-    from tensorway.runs import Ledger
+from tensorway.runs import Ledger, metrics
+from tensorway.runs.ingest.clean import clean_value
+from tensorway.runs.names import column_called
+from tensorway.runs.schema import RUNS
+from tensorway.runs.unknown import did_you_mean
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or the start of one.")]
+MinChangeOption = Annotated[str, typer.Option(metavar="SHARE", help="The smallest change of level to report.")]
 
 
 def option(metavar: str, text: str | None = None, *names: str) -> Any:
@@ -36,8 +41,7 @@ def ledger(
     ] = None,
     test: Annotated[bool, typer.Option("--test", help="Use the test runs and their ids, which stay apart.")] = False,
     place: Annotated[str | None, option("PROJECT.DATASET", "Use the rows that were written for this dataset.")] = None,
-) -> "Ledger":
-    from tensorway.runs import Ledger
+) -> Ledger:
 
     return Ledger(url, is_test=test, place=place)
 
@@ -49,7 +53,6 @@ def where(
     experiment: Annotated[str | None, option("ID", "Only runs of this experiment.")] = None,
     since: Annotated[str | None, option("TIME", "Only runs from this date or time on (UTC).")] = None,
 ) -> dict[str, Any]:
-    from tensorway.runs.clean import clean_value
 
     ids = {"model_id": model, "hardware_id": hardware, "software_id": software, "experiment_id": experiment}
     wanted = {name: clean_value(name, str, value) for name, value in ids.items() if value is not None}
@@ -74,10 +77,6 @@ def given(
     run_id: Annotated[str | None, option("ID", "Your own id. The same run with the same id is stored once.")] = None,
     field: Annotated[list[str] | None, option("COLUMN=VALUE", "Any other column. Repeatable.", "--set")] = None,
 ) -> dict[str, Any]:
-    from tensorway.runs import metrics
-    from tensorway.runs.names import column_called
-    from tensorway.runs.schema import RUNS
-    from tensorway.runs.unknown import did_you_mean
 
     typed = pairs(metric, "--metric")
     named = dict(zip(metrics.named(typed), typed.values(), strict=True))
@@ -116,7 +115,7 @@ def pairs(texts: list[str] | None, flag: str) -> dict[str, str]:
 
 
 def _time(text: str, flag: str) -> object:
-    from tensorway.runs.importers.cells import CellError, read_time
+    from tensorway.runs.ingest.cells import CellError, read_time
 
     try:
         return read_time(text.strip(), None)
@@ -133,6 +132,8 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
+        # Searching all that was imported for cycles, as Python exits, would add a sixth to a short command.
+        atexit.register(gc.freeze)
         # In an ASCII locale, an accent in an id must not cost CI its exit code.
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")

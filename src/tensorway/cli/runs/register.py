@@ -1,16 +1,18 @@
 """`tensorway runs register`: the ids that runs may name."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from tensorway.cli.common import JsonOption, print_json, print_table
 from tensorway.cli.runs.options import example, option, pairs, with_options
 from tensorway.errors import UsageError
-
-if TYPE_CHECKING:
-    from tensorway.runs import Ledger
+from tensorway.runs import Ledger
+from tensorway.runs.ingest.chips import CHIPS, find_chip
+from tensorway.runs.schema import TABLES
+from tensorway.runs.text import plain
+from tensorway.runs.unknown import did_you_mean
 
 app = typer.Typer(no_args_is_help=True, help="Add or change an id that runs may name. Without an id, list them.")
 
@@ -22,7 +24,7 @@ SetOption = Annotated[list[str] | None, option("COLUMN=VALUE", "Any other column
 @app.command(epilog=example("register model llama3-8b --billions 8"))
 @with_options
 def model(
-    ledger: "Ledger",
+    ledger: Ledger,
     key: IdArgument = None,
     name: Annotated[str | None, option("TEXT", "Default: the id.")] = None,
     variant: Annotated[str | None, option("TEXT", "Such as 8B.")] = None,
@@ -39,7 +41,7 @@ def model(
 @app.command(epilog=example("register hardware a3mega --chip H100"))
 @with_options
 def hardware(
-    ledger: "Ledger",
+    ledger: Ledger,
     key: IdArgument = None,
     chip: Annotated[
         str | None,
@@ -53,8 +55,6 @@ def hardware(
     as_json: JsonOption = False,
 ) -> None:
     """Register a kind of machine. A built-in chip brings its peak and memory."""
-    from tensorway.runs.chips import CHIPS, find_chip
-
     facts: dict[str, Any] = {"chip_name": chip or key, "bf_16_tflops": None, "memory": None}
     if known := find_chip(chip or key):
         facts = {
@@ -79,7 +79,7 @@ def hardware(
 @app.command(epilog=example("register software maxtext --framework JAX"))
 @with_options
 def software(
-    ledger: "Ledger",
+    ledger: Ledger,
     key: IdArgument = None,
     framework: Annotated[str | None, option("NAME", "Such as JAX or PyTorch.")] = None,
     trainer: Annotated[str | None, option("NAME", "Such as MaxText or torchtitan.")] = None,
@@ -96,7 +96,7 @@ def software(
 @app.command(epilog=example("register storage scratch --product Lustre"))
 @with_options
 def storage(
-    ledger: "Ledger",
+    ledger: Ledger,
     key: IdArgument = None,
     product: Annotated[str | None, option("NAME", "Such as GCS or Lustre.")] = None,
     config: Annotated[str | None, option("JSON", "Its settings.")] = None,
@@ -110,7 +110,7 @@ def storage(
 
 
 def _register(
-    ledger: "Ledger",
+    ledger: Ledger,
     table_name: str,
     key: str | None,
     values: dict[str, Any],
@@ -121,11 +121,6 @@ def _register(
     reset: dict[str, Any] | None = None,
 ) -> Any:
     """A new id starts from `defaults`. A known one keeps what is neither in `reset` nor given."""
-    from tensorway.runs.export import as_dict
-    from tensorway.runs.schema import TABLES
-    from tensorway.runs.text import plain
-    from tensorway.runs.unknown import did_you_mean
-
     table = TABLES[table_name]
     given = {name: value for name, value in values.items() if value is not None} | pairs(fields, "--set")
     for name in given.keys() - table.columns.keys():
@@ -134,7 +129,7 @@ def _register(
         if given or reset:
             raise UsageError(f"Name the id to register: tensorway runs register {table.noun} ID")
         if as_json:
-            print_json([as_dict(table, row) for row in ledger.query(table.row_type)])
+            print_json([table.as_dict(row) for row in ledger.query(table.row_type)])
             return None
         names = [name for name in table.columns if not name.startswith("update_")]
         rows = [[plain(getattr(row, name) or "") for name in names] for row in ledger.query(table.row_type)]
@@ -149,5 +144,5 @@ def _register(
     print(ledger.write([row]), file=sys.stderr)
     [stored] = ledger.query(table.row_type, **{table.key: key})
     if as_json:
-        print_json(as_dict(table, stored))
+        print_json(table.as_dict(stored))
     return stored

@@ -1,6 +1,7 @@
 import logging
 from typing import TypeVar
 
+from tensorway.runs.errors import LedgerDownError
 from tensorway.runs.schema import REAL, TEST, table_named
 from tensorway.runs.unknown import describe_unknown
 
@@ -29,8 +30,11 @@ def validate_id(
 ) -> bool:
     """Tells whether the id is registered. If not, logs its near matches and the command that registers it."""
     client = get_db_client(table_name, dataclass_type, is_test)
-    if client.query(where={id_field: id_value}):
-        return True
+    try:
+        if client.query(where={id_field: id_value}):
+            return True
+    except LedgerDownError:
+        return True  # So the caller goes on to its write, which is kept; `push` checks its ids.
     table = table_named(table_name)
     problem = describe_unknown(table, str(id_value), client.query_column(table.key), TEST if is_test else REAL)
     logger.warning("Not registered: %s", problem)

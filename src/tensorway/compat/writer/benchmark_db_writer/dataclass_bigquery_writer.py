@@ -37,6 +37,8 @@ class DataclassBigQueryWriter(Generic[T]):
             commit = current_commit()
             for run in made:
                 run.git_commit = run.git_commit or commit
+                if run.metrics_tokens_per_second in (1, "1"):  # The original's callers pass that for "not measured".
+                    run.metrics_tokens_per_second = None
         receipt = self._ledger.write(made)
         receipt.announce()
         return receipt.ids

@@ -1,0 +1,1 @@
+"""Tells whether runs got worse. Nothing here reads or writes."""

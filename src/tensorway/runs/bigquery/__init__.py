@@ -1,0 +1,1 @@
+"""Sends rows to BigQuery, and brings ids back."""

@@ -1,0 +1,4 @@
+from alembic import context
+
+context.configure(**context.config.attributes)
+context.run_migrations()

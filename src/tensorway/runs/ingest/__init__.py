@@ -1,0 +1,1 @@
+"""Turns what callers pass, and what tools write, into rows. Nothing here stores them."""
