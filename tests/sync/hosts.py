@@ -19,10 +19,10 @@ TOKEN = "the token of the sync tests"
 
 
 class FileNode:
-    def __init__(self, state_dir, *allowed, token=TOKEN, wrapper=()):
+    def __init__(self, state_dir, *allowed, token=TOKEN, wrapper=(), command=COMMAND):
         flags = [part for folder in allowed for part in ("--allow-path", folder)]
         self.process = subprocess.Popen(
-            [*wrapper, *COMMAND, "serve", "--listen", "127.0.0.1:0", "--memory=1MiB", "--state-dir", state_dir, *flags],
+            [*wrapper, *command, "serve", "--listen", "127.0.0.1:0", "--memory=1MiB", "--state-dir", state_dir, *flags],
             env={**os.environ, "TENSORWAY_TOKEN": token},
             stdout=subprocess.PIPE,
             text=True,

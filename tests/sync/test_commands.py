@@ -7,21 +7,18 @@ import re
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import typer
 from sync.hosts import Link
-from sync.trees import make, names, noise, snapshot
+from sync.trees import make, names, noise
 
 from support import COMMAND, MIB, run
 from tensorway import UsageError
 from tensorway.bench import sync as bench
 from tensorway.cli import sync_run
 from tensorway.cli.sync import sync as sync_command
-from tensorway.sync import SyncError, coordinator, excludes, sync_dir
-from tensorway.sync.locations import parse_location
-from tensorway.sync.messages import Options
+from tensorway.sync import SyncError, sync_dir
 
 
 def test_json_is_the_report_also_when_one_target_fails(source, target, tmp_path):
@@ -73,54 +70,6 @@ def test_a_terminal_shows_a_bar_with_the_rate_and_the_time_left(file_node, sourc
     assert re.search(bar, b"".join(shown))
 
 
-def test_rm_removes_a_tree_and_says_when_there_is_none(file_node, target):
-    make(target, {"d/a": "a"})
-    assert (run("rm", file_node.at(target)).returncode, target.exists()) == (0, False)
-    again = run("rm", target, "--json")
-    assert (again.returncode, json.loads(again.stdout)["removed"]) == (1, False)
-
-
-def test_rm_removes_a_link_and_not_what_it_leads_to(tmp_path):
-    top = make(tmp_path / "top", {"real/a": "a", "link": Path("real"), "tree/link": Path("../real")})
-    for name in ("link/", "tree"):
-        assert coordinator.remove(parse_location(f"{top}/{name}"), Options())
-    assert names(top) == ["real", "real/a"]
-
-
-@pytest.mark.parametrize("path", ["home/user", "home", "home/user/d/..", "home/user/d/."])
-def test_rm_refuses_a_home_and_a_path_without_a_name(tmp_path, monkeypatch, path):
-    before = snapshot(make(tmp_path, {"home/user/d/a": "a"}))
-    monkeypatch.setenv("HOME", str(tmp_path / "home/user"))
-    with pytest.raises(SyncError, match=r"never removed|does not end in a name"):
-        coordinator.remove(parse_location(f"{tmp_path}/{path}"), Options())
-    assert snapshot(tmp_path) == before
-
-
-@pytest.mark.parametrize(
-    ("text", "parsed"),
-    [
-        ("ckpt", ("local", "", b"ckpt")),
-        ("./12:00", ("local", "", b"./12:00")),
-        (Path("a:b"), ("local", "", b"a:b")),
-        ("tw://[::1]:7411/a b/%20?#", ("node", "[::1]:7411", b"/a b/%20?#")),
-        ("gpu-1:ckpt", ("ssh", "gpu-1", b"ckpt")),
-        ("me@corp.example@gpu:/a:b@c", ("ssh", "me@corp.example@gpu", b"/a:b@c")),
-        ("me@[::1]:/a", ("ssh", "me@::1", b"/a")),
-    ],
-)
-def test_locations_are_read_as_people_type_them(text, parsed):
-    assert parse_location(text)[1:] == parsed
-
-
-@pytest.mark.parametrize(
-    "text",
-    ["", "a\0b", "x" * 5000, "s3://bucket/a", "tw://host/a", "tw://host:1", "host:", ":a", "-oProxy=x:a", "a b:c"],
-)
-def test_what_is_no_location_is_refused(text):
-    with pytest.raises(UsageError):
-        parse_location(text)
-
-
 @pytest.mark.parametrize(
     "options",
     [{"exclude": "*.tmp"}, {"exclude": ["a\\"]}, {"max_size": "lots"}, {"ssh": "ssh 'x"}, {"ssh": " "}, {"timeout": 0}],
@@ -140,43 +89,6 @@ def test_one_file_is_no_source_for_delete_or_for_its_own_folder(source, target):
         sync_dir(source / "a", source)
 
 
-def test_excludes_agree_with_git(tmp_path):
-    steps = ["a", "b.log", "new\nline"]
-    files = [f"{one}/{two}/{three}" for one in steps for two in steps[:2] for three in steps]
-    files += ["c", "a/c", "a/c.log"]
-    top = make(tmp_path / "tree", dict.fromkeys(files, ""))
-    subprocess.run(["git", "init", "-q", "--bare", tmp_path / "git"], check=True)
-    patterns = [
-        "a",
-        "/a",
-        "a/",
-        "*.log",
-        "a/*",
-        "a/**",
-        "**/a",
-        "a/**/a",
-        "*",
-        "*/",
-        "c",
-        "/c/",
-        "a/b.log",
-        "[ab]*",
-        "n*",
-    ]
-    chance = random.Random(1)
-    for _ in range(int(os.environ.get("SEEDS", 1)) * 150):
-        lines = [chance.choice(["", "!"] if number else [""]) + chance.choice(patterns) for number in range(3)]
-        command = ["git", "--git-dir", tmp_path / "git", "--work-tree", top, "ls-files", "-zo"]
-        kept = subprocess.check_output([*command, *(f"--exclude={line}" for line in lines)], cwd=top).split(b"\0")[:-1]
-        matches = excludes.gitignore([line.encode() for line in lines])
-        assert sorted(kept) == sorted(
-            path
-            for path in map(str.encode, files)
-            if not matches(path, False)
-            and not any(matches(bytes(above), True) for above in Path(path.decode()).parents[:-1])
-        ), lines
-
-
 def test_the_benchmark_reports_its_figures_and_leaves_nothing(tmp_path):
     folder = make(tmp_path / "scratch", {})
     result = run("bench", "sync", "--data=20MiB", "--files=20", "--rounds=1", "--dir", folder, "--json", "--record")
@@ -192,7 +104,7 @@ def test_a_slow_subject_of_the_benchmark_runs_once(tmp_path):
     workload = bench.Workload(bench.make_small(tmp_path / "small", 3), "small", "unchanged")
     with bench.private_node(tmp_path) as node:
         figures = bench.measure([node], workload, tmp_path, rounds=3, slow_seconds=0)
-    assert [(figure.workload, figure.rounds, figure.files) for figure in figures] == [
+    assert [(figure.case, len(figure.rounds), figure.details["files"]) for figure in figures] == [
         ("small", 1, 3),
         ("unchanged", 1, 3),
     ]

@@ -15,7 +15,9 @@ from sync.trees import litter, make, names, noise, patch, set_mtime, snapshot
 from support import KIB, MIB, eventually
 from tensorway import UsageError
 from tensorway.sync import SyncError, sync_dir
-from tensorway.sync.source import Source
+from tensorway.sync.protocol.connection import Connection
+from tensorway.sync.protocol.messages import Queued
+from tensorway.sync.send.source import Source
 
 SECOND = 10**9
 THEN = 1_700_000_000 * SECOND
@@ -292,16 +294,24 @@ def test_different_sources_into_one_target_at_once_all_arrive(sync, target, tmp_
     assert not litter(tmp_path)
 
 
-def test_a_sync_waits_for_the_one_before_it(sync, source, target):
+def test_a_sync_waits_for_the_one_before_it(sync, source, target, monkeypatch):
+    def note(message):
+        if isinstance(message, Queued):
+            queued.set()
+        return message
+
+    # Whichever end this process is, the message passes through it.
+    queued, send, receive = threading.Event(), Connection.send, Connection.receive
+    monkeypatch.setattr(Connection, "send", lambda self, message, *payload: send(self, note(message), *payload))
+    monkeypatch.setattr(Connection, "receive", lambda self: note(receive(self)))
     make(source, {"a": "a"})
     held = os.open(make(target, {}), os.O_RDONLY)
     fcntl.flock(held, fcntl.LOCK_EX)
     with concurrent.futures.ThreadPoolExecutor() as pool:
         waiting = pool.submit(sync)
-        time.sleep(0.5)
-        seen = (waiting.done(), names(target))
+        seen = (queued.wait(60), waiting.done(), names(target))
         os.close(held)
-    assert (seen, waiting.result()["files_sent"]) == ((False, []), 1)
+    assert (seen, waiting.result()["files_sent"]) == ((True, False, []), 1)
 
 
 @contextlib.contextmanager
@@ -386,6 +396,6 @@ def test_a_flush_in_the_middle_of_a_listing_does_not_lose_its_folder(source, tar
     shutil.copytree(target, tmp_path / "snapshot", copy_function=os.link)
     for name in files:
         (source / name).chmod(0o600)
-    monkeypatch.setattr("tensorway.sync.writer._MAX_WAITING", 34)
+    monkeypatch.setattr("tensorway.sync.receive.tree._MAX_WAITING", 34)
     assert sync_dir(source, target)["files_sent"] == 0
     assert snapshot(target) == snapshot(source)

@@ -29,6 +29,7 @@ def _serve(wanted: bool) -> None:
 
 
 def sync(
+    context: typer.Context,
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A folder or a file.")],
     targets: Annotated[list[str], typer.Argument(metavar="TARGET", help="Folders. Several relay to one another.")],
     exclude: Annotated[
@@ -43,10 +44,16 @@ def sync(
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would change, and change nothing.")] = False,
     no_fsync: Annotated[bool, typer.Option("--no-fsync", help="Do not wait for the disk.")] = False,
+    bwlimit: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Send at most so much a second, such as 100MiB.")
+    ] = None,
+    streams: Annotated[
+        int | None, typer.Option(metavar="COUNT", help="TCP streams to a node. Default: 8, or 1 within a host.")
+    ] = None,
     ssh: SshOption = None,
     remote_command: RemoteCommandOption = None,
     timeout: TimeoutOption = None,
-    as_json: JsonOption = False,
+    json: JsonOption = False,
     agent: Annotated[bool, typer.Option("--agent", hidden=True, is_eager=True, callback=_serve)] = False,
 ) -> None:
     """Give each target folder the source folder's contents.
@@ -60,18 +67,4 @@ def sync(
     """
     from tensorway.cli import sync_run
 
-    sync_run.run(
-        source,
-        targets,
-        exclude=exclude or (),
-        delete=delete,
-        atomic=atomic,
-        checksum=checksum,
-        max_size=max_size,
-        dry_run=dry_run,
-        no_fsync=no_fsync,
-        ssh=ssh,
-        remote_command=remote_command,
-        timeout=timeout,
-        json=as_json,
-    )
+    sync_run.run(**{name: value for name, value in context.params.items() if name != "agent"})

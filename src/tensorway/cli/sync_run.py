@@ -10,13 +10,21 @@ from typing import Any
 from tensorway.sync import agent, coordinator
 from tensorway.sync.errors import printable
 from tensorway.sync.locations import parse_location
-from tensorway.sync.messages import Beat
 from tensorway.sync.options import make_options
+from tensorway.sync.protocol.messages import Heartbeat
 from tensorway.sync.report import Report
 from tensorway.units import format_size
 
 _SWITCHES = ("--delete", "--atomic", "--checksum", "--dry-run", "--no-fsync", "--json")
-_VALUES = ("--exclude", "--max-size", "--ssh", "--remote-command", "--timeout")
+_VALUES: dict[str, type] = {
+    "--exclude": str,
+    "--max-size": str,
+    "--bwlimit": str,
+    "--streams": int,
+    "--ssh": str,
+    "--remote-command": str,
+    "--timeout": float,
+}
 
 
 def run_if_plain(arguments: Sequence[str]) -> bool:
@@ -35,19 +43,17 @@ def parse(arguments: Sequence[str]) -> dict[str, Any] | None:
     locations, words = [], iter(arguments)
     try:
         for word in words:
-            flag, equals, value = word.partition("=")
+            flag, equals, text = word.partition("=")
             name = flag[2:].replace("-", "_")
             if not word.startswith("-"):
                 locations.append(word)
             elif word in _SWITCHES:
                 parsed[name] = True
             elif flag in _VALUES:
-                value = value if equals else next(words)
+                value = _VALUES[flag](text if equals else next(words))
                 parsed[name] = [*parsed[name], value] if name == "exclude" else value
             else:
                 return None
-        if "timeout" in parsed:
-            parsed["timeout"] = float(parsed["timeout"])
     except (StopIteration, ValueError):
         return None
     return {"source": locations[0], "targets": locations[1:], **parsed} if len(locations) > 1 else None
@@ -55,9 +61,9 @@ def parse(arguments: Sequence[str]) -> dict[str, Any] | None:
 
 def run(source: str, targets: Sequence[str], *, no_fsync: bool = False, json: bool = False, **given: Any) -> None:
     options = make_options(fsync=not no_fsync, progress=sys.stderr.isatty() and not given.get("dry_run"), **given)
-    origin, goals, meter = parse_location(source), [parse_location(target) for target in targets], Beat()
-    with _progress_bar(meter) if options.progress else contextlib.nullcontext():
-        report = coordinator.run(origin, goals, options, meter=meter)
+    origin, states, progress = parse_location(source), [parse_location(target) for target in targets], Heartbeat()
+    with _progress_bar(progress) if options.progress else contextlib.nullcontext():
+        report = coordinator.run(origin, states, options, progress=progress)
     if json:
         from json import dumps
 
@@ -75,6 +81,10 @@ def _print_report(report: Report) -> None:
         print(f"warning: {show(name)} vanished before it could be sent.", file=sys.stderr)
     for name in report["skipped"]:
         print(f"warning: {show(name)} was skipped: it is no file or folder, and leads to none.", file=sys.stderr)
+    for name in report["followed"]:
+        print(f"warning: {show(name)} is a link out of the source, and is copied as what it leads to.", file=sys.stderr)
+    for name in report["open_for_writing"]:
+        print(f"warning: {show(name)} is open for writing, and may not be complete.", file=sys.stderr)
     for target in report["targets"]:
         if not target["ok"]:
             continue
@@ -95,29 +105,30 @@ def _print_report(report: Report) -> None:
 
 
 @contextlib.contextmanager
-def _progress_bar(meter: Beat) -> Iterator[None]:
+def _progress_bar(progress: Heartbeat) -> Iterator[None]:
     def draw() -> None:
         # Not before there is something to show: ssh may be asking for a password. A short sync needs no bar.
-        while not finished.wait(0.25) and not (meter.done_bytes or meter.queued):
+        while not finished.wait(0.25) and not (progress.done_bytes or progress.queued):
             pass
         if finished.is_set():
             return
-        from rich import console, progress
+        from rich import console
+        from rich import progress as bars
 
         columns = (
-            progress.TextColumn("{task.description}"),
-            progress.BarColumn(),
-            progress.DownloadColumn(binary_units=True),
-            progress.TransferSpeedColumn(),
-            progress.TimeRemainingColumn(),
+            bars.TextColumn("{task.description}"),
+            bars.BarColumn(),
+            bars.DownloadColumn(binary_units=True),
+            bars.TransferSpeedColumn(),
+            bars.TimeRemainingColumn(),
         )
-        with progress.Progress(
-            *columns, console=console.Console(stderr=True), auto_refresh=False, transient=True
-        ) as bar:
+        with bars.Progress(*columns, console=console.Console(stderr=True), auto_refresh=False, transient=True) as bar:
             task = bar.add_task("", total=None)
             while True:
-                state = "waiting for another sync" if meter.queued else "syncing"
-                bar.update(task, description=state, completed=meter.done_bytes, total=meter.total_bytes, refresh=True)
+                state = "waiting for another sync" if progress.queued else "syncing"
+                bar.update(
+                    task, description=state, completed=progress.done_bytes, total=progress.total_bytes, refresh=True
+                )
                 if finished.wait(0.1):
                     return
 

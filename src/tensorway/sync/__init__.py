@@ -25,6 +25,8 @@ def sync_dir(
     ssh: str | None = None,
     remote_command: str | None = None,
     timeout: float | None = None,
+    bwlimit: int | str | None = None,
+    streams: int | None = None,
 ) -> Report:
     """Gives each target folder the contents of the source folder, or the source file.
 
@@ -45,5 +47,7 @@ def sync_dir(
         ssh=ssh,
         remote_command=remote_command,
         timeout=timeout,
+        bwlimit=bwlimit,
+        streams=streams,
     )
     return coordinator.check(coordinator.run(parse_location(source), list(map(parse_location, targets)), options))

@@ -10,32 +10,37 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
 from tensorway.errors import TensorwayError, UsageError
-from tensorway.sync import agent, messages, places, sender
-from tensorway.sync.channel import Channel, PeerFailedError
-from tensorway.sync.errors import LostError, SamePlaceError, SyncError, printable
+from tensorway.sync import agent
+from tensorway.sync.errors import LostError, SamePlaceError, SyncError, home_refused, printable
+from tensorway.sync.fs import places
+from tensorway.sync.fs.places import Place
 from tensorway.sync.locations import Location
-from tensorway.sync.messages import MAX_NAMED, Beat, Done, Hop, Message, Open, Opened, Options, Outcome, Place
+from tensorway.sync.options import check_patterns
+from tensorway.sync.protocol import messages
+from tensorway.sync.protocol.connection import Connection, Kind, PeerFailedError
+from tensorway.sync.protocol.messages import MAX_NAMED, Done, Heartbeat, Hop, Message, Open, Opened, Options, Outcome
 from tensorway.sync.report import Report, TargetReport
-from tensorway.sync.source import Source
+from tensorway.sync.send import sender
+from tensorway.sync.send.source import Source
 
 # Each kind can reach those after it.
 _CHAIN_ORDER = ("local", "ssh", "node")
 
-Start = Callable[[Open], tuple[Channel, Message]]
+Start = Callable[[Open], tuple[Connection, Message]]
 
 
-class _Goal:
+class _TargetState:
     """A target, and how far it has come."""
 
     def __init__(self, location: Location) -> None:
         self.location = location
         self.place = Place(b"", b"", [], [])
-        self.channel: Channel | None = None
+        self.connection: Connection | None = None
         self.outcome = Outcome(complete=False)
         self.relayed_by: str | None = None
 
@@ -46,18 +51,26 @@ class _Goal:
     def open(self, options: Options) -> None:
         try:
             request = Open("target", self.location.path, options)
-            self.channel, answer = agent.start_session(self.location, request, interactive=True)
-            if not isinstance(answer, Opened):
-                raise self.channel.violation("no answer to Open")
+            self.connection, answer = _expect(Opened, *agent.start_session(self.location, request, interactive=True))
             self.place = answer.place
+            if options.delete and self.location.kind == "ssh" and messages.GUARDS_HOME not in answer.capabilities:
+                self._guard_home(options)
         except TensorwayError as error:
             self.hang_up()
             self.outcome.error = str(error)
 
+    def _guard_home(self, options: Options) -> None:
+        """The first release would empty it."""
+        request = Open("target", b"~", msgspec.structs.replace(options, delete=False, atomic=False))
+        connection, home = agent.start_session(self.location, request, interactive=True)
+        connection.close()
+        if isinstance(home, Opened) and places.holds(self.place, home.place):
+            raise home_refused(self.location.path)
+
     def hang_up(self) -> None:
-        channel, self.channel = self.channel, None
-        if channel:
-            channel.close()
+        connection, self.connection = self.connection, None
+        if connection:
+            connection.close()
 
     def add(self, outcome: Outcome) -> None:
         """Counts one more round."""
@@ -89,26 +102,27 @@ def run(
     targets: Sequence[Location],
     options: Options,
     *,
-    meter: Beat | None = None,
+    progress: Heartbeat | None = None,
     start_source: Start | None = None,
 ) -> Report:
     """Raises if the source cannot be used. `start_source` reaches a source over a transport of the caller's."""
     started = time.monotonic()
-    goals = [_Goal(location) for location in targets]
+    check_patterns(options.exclude, [source, *targets])
+    states = [_TargetState(location) for location in targets]
     if options.max_bytes is not None:
         # So that too much is refused before anything changes.
-        trial = _Job(source, goals, msgspec.structs.replace(options, dry_run=True), Beat(), start_source)
+        trial = _Rounds(source, states, msgspec.structs.replace(options, dry_run=True), Heartbeat(), start_source)
         trial.run()
-        from tensorway.sync.receiver import too_large
+        from tensorway.sync.receive.receiver import too_large
 
-        for goal in goals:
-            size, error = goal.outcome.bytes_sent, goal.outcome.error
+        for state in states:
+            size, error = state.outcome.bytes_sent, state.outcome.error
             if size > options.max_bytes:
                 error = too_large(size, options.max_bytes)
-            goal.outcome = Outcome(error=error, complete=False)
-    job = _Job(source, goals, options, meter or Beat(), start_source)
+            state.outcome = Outcome(error=error, complete=False)
+    job = _Rounds(source, states, options, progress or Heartbeat(), start_source)
     job.run()
-    reports = [goal.report() for goal in goals]
+    reports = [state.report() for state in states]
     return Report(
         source=source.text,
         ok=all(report["ok"] for report in reports),
@@ -120,10 +134,16 @@ def run(
         bytes_sent=job.bytes_sent,
         bytes_reused=sum(report["bytes_reused"] for report in reports),
         wire_bytes=job.wire_bytes,
-        vanished=sorted(map(os.fsdecode, job.vanished))[:MAX_NAMED],
-        skipped=sorted(map(os.fsdecode, job.skipped))[:MAX_NAMED],
+        vanished=_names(notes.vanished for notes in job.notes),
+        skipped=_names(notes.skipped for notes in job.notes),
+        followed=_names(notes.followed for notes in job.notes),
+        open_for_writing=_names(notes.open_for_writing for notes in job.notes),
         targets=reports,
     )
+
+
+def _names(lists: Iterable[list[bytes]]) -> list[str]:
+    return sorted({os.fsdecode(name) for names in lists for name in names})[:MAX_NAMED]
 
 
 def check(report: Report) -> Report:
@@ -140,21 +160,26 @@ def check(report: Report) -> Report:
 
 
 def remove(location: Location, options: Options) -> bool:
-    channel, answer = agent.start_session(location, Open("remove", location.path, options), interactive=True)
-    with channel:
-        if not isinstance(answer, messages.Removed):
-            raise channel.violation("no answer to Open")
-        return answer.found
+    request = Open("remove", location.path, options)
+    connection, answer = _expect(messages.Removed, *agent.start_session(location, request, interactive=True))
+    connection.close()
+    return answer.found
 
 
-class _Job:
+def _expect(kind: type[Kind], connection: Connection, answer: Message) -> tuple[Connection, Kind]:
+    if not isinstance(answer, kind):
+        connection.close()
+        raise connection.violation("no answer to Open")
+    return connection, answer
+
+
+class _Rounds:
     def __init__(
-        self, source: Location, goals: list[_Goal], options: Options, meter: Beat, start: Start | None
+        self, source: Location, states: list[_TargetState], options: Options, progress: Heartbeat, start: Start | None
     ) -> None:
         self.files_sent = self.bytes_sent = self.wire_bytes = 0
-        self.vanished: set[bytes] = set()
-        self.skipped: set[bytes] = set()
-        self._location, self._goals, self._options, self._meter = source, goals, options, meter
+        self.notes: list[messages.Notes] = []  # of each round
+        self._location, self._states, self._options, self._progress = source, states, options, progress
         self._start = start
         if not start and source.kind != "local":
             self._start = functools.partial(agent.start_session, source, interactive=True)
@@ -167,17 +192,17 @@ class _Job:
                 try:
                     self._run_round(is_first=number == 0)
                 except TensorwayError as error:
-                    if not any(goal.outcome.files for goal in self._goals):
+                    if not any(state.outcome.files for state in self._states):
                         raise
-                    for goal in self._unsettled():
-                        goal.outcome.error = str(error)
+                    for state in self._unsettled():
+                        state.outcome.error = str(error)
         finally:
-            for goal in self._goals:
-                goal.hang_up()
+            for state in self._states:
+                state.hang_up()
 
-    def _unsettled(self) -> list[_Goal]:
-        goals = [goal for goal in self._goals if not goal.outcome.complete and not goal.outcome.error]
-        return sorted(goals, key=lambda goal: _CHAIN_ORDER.index(goal.location.kind))
+    def _unsettled(self) -> list[_TargetState]:
+        states = [state for state in self._states if not state.outcome.complete and not state.outcome.error]
+        return sorted(states, key=lambda state: _CHAIN_ORDER.index(state.location.kind))
 
     def _run_round(self, *, is_first: bool) -> None:
         source, opened = self._open_source()
@@ -186,16 +211,16 @@ class _Job:
                 self._open_targets()
                 self._check_overlaps(opened)
             chain = self._unsettled()
-            for goal in chain[1:]:
-                goal.hang_up()
+            for state in chain[1:]:
+                state.hang_up()
             if self._options.dry_run:
                 del chain[1:]
             if not chain:
                 return
             head = chain[0]
-            if head.channel is None:
+            if head.connection is None:
                 head.open(self._options)
-            if head.channel is None:
+            if head.connection is None:
                 return
             try:
                 done = self._join(source, chain)
@@ -206,52 +231,53 @@ class _Job:
         self.files_sent += done.outcomes[0].files_sent
         self.bytes_sent += done.outcomes[0].bytes_sent
         self.wire_bytes += done.wire_bytes
-        self.vanished.update(done.notes.vanished)
-        self.skipped.update(done.notes.skipped)
-        for relay, goal, outcome in zip([None, *chain], chain, done.outcomes, strict=False):
+        self.notes.append(done.notes)
+        for relay, state, outcome in zip([None, *chain], chain, done.outcomes, strict=False):
             if relay and outcome.files_sent:
-                goal.relayed_by = relay.location.text
-            goal.add(outcome)
+                state.relayed_by = relay.location.text
+            state.add(outcome)
 
-    def _open_source(self) -> tuple[Source | Channel, Opened]:
+    def _open_source(self) -> tuple[Source | Connection, Opened]:
         if not self._start:
             source = Source(self._location.path, self._options, None)
             return source, Opened(source.place, source.is_file)
         try:
-            channel, answer = self._start(Open("source", self._location.path, self._options))
+            connection, answer = _expect(Opened, *self._start(Open("source", self._location.path, self._options)))
         except PeerFailedError as error:
             raise SyncError(f"{self._location}: {error}") from None
-        if not isinstance(answer, Opened):
-            channel.close()
-            raise channel.violation("no answer to Open")
-        channel.meter = self._meter
-        return channel, answer
+        if self._options.bytes_per_second and messages.LIMITS_RATE not in answer.capabilities:
+            connection.close()
+            raise SyncError(
+                f"{self._location} is served by an older Tensorway, which has no --bwlimit. Upgrade it there."
+            )
+        connection.progress = self._progress
+        return connection, answer
 
     def _open_targets(self) -> None:
-        goals = self._unsettled()
+        states = self._unsettled()
         # Logins that may ask for a password take turns at the terminal.
-        in_turn = [goal for goal in goals if len(goals) == 1 or (goal.location.kind == "ssh" and os.isatty(0))]
+        in_turn = [state for state in states if len(states) == 1 or (state.location.kind == "ssh" and os.isatty(0))]
         threads = [
-            threading.Thread(target=goal.open, args=(self._options,), daemon=True)
-            for goal in goals
-            if goal not in in_turn
+            threading.Thread(target=state.open, args=(self._options,), daemon=True)
+            for state in states
+            if state not in in_turn
         ]
         for thread in threads:
             thread.start()
-        for goal in in_turn:
-            goal.open(self._options)
+        for state in in_turn:
+            state.open(self._options)
         for thread in threads:
             thread.join()
 
     def _check_overlaps(self, source: Opened) -> None:
-        goals, overlap = self._unsettled(), places.is_directly_in if source.is_file else places.overlap
-        for goal in goals:
-            if places.holds(source.place, goal.place) and places.holds(goal.place, source.place):
-                raise SamePlaceError(f"{self._location} and {goal.location} overlap: they are one folder. Choose two.")
-        pairs = [(self._location, goal.location) for goal in goals if overlap(source.place, goal.place)]
+        states, overlap = self._unsettled(), places.is_directly_in if source.is_file else places.overlap
+        for state in states:
+            if places.holds(source.place, state.place) and places.holds(state.place, source.place):
+                raise SamePlaceError(f"{self._location} and {state.location} overlap: they are one folder. Choose two.")
+        pairs = [(self._location, state.location) for state in states if overlap(source.place, state.place)]
         pairs += [
             (one.location, other.location)
-            for one, other in itertools.combinations(goals, 2)
+            for one, other in itertools.combinations(states, 2)
             if places.overlap(one.place, other.place)
         ]
         for one, other in pairs:
@@ -259,41 +285,41 @@ class _Job:
                 f"{one} and {other} overlap: one is the other, or lies inside it. Choose separate folders."
             )
 
-    def _join(self, source: Source | Channel, chain: list[_Goal]) -> Done:
+    def _join(self, source: Source | Connection, chain: list[_TargetState]) -> Done:
         """Runs the sync along the chain. Raises if the source fails."""
         head, options = chain[0], self._options
-        route, all_places = [goal.hop() for goal in chain], [goal.place for goal in self._goals]
+        route, all_places = [state.hop() for state in chain], [state.place for state in self._states]
         order = messages.Receive(route[1:], relayed=False)
-        assert head.channel
+        assert head.connection
         if isinstance(source, Source):
-            source.targets, head.channel.meter = all_places, self._meter
+            source.targets, head.connection.progress = all_places, self._progress
             try:
-                head.channel.send(order)
-                with agent.measuring(source, self._meter, options):
-                    return sender.send(source, head.channel, dry_run=options.dry_run)
+                head.connection.send(order)
+                with agent.measuring(source, self._progress, options):
+                    return sender.send(source, head.connection, options)
             except (LostError, PeerFailedError) as error:
                 return Done([Outcome(error=str(error))], source.notes)
             except SyncError as error:
-                head.channel.say_last(messages.Failed(str(error)))  # Returns once the target has tidied up.
+                head.connection.send_last(messages.Failed(str(error)))  # Returns once the target has tidied up.
                 raise
         if head.location.kind == "local":
-            from tensorway.sync.receiver import receive
-            from tensorway.sync.target import Target
+            from tensorway.sync.receive.receiver import receive
+            from tensorway.sync.receive.target import Target
 
-            source.send(messages.Send(all_places, []))
-            reach = functools.partial(agent.reach, options=options, rights=agent.CALLER)
+            source.send(messages.Send(all_places, [], messages.CAPABILITIES))
+            reach = functools.partial(agent.reach, options=options, permissions=agent.CALLER)
             done = receive(Target(head.location.path, options, None), source, options, order, reach)
-            source.say_last(done)
+            source.send_last(done)
             return done
         source.send(messages.Send(all_places, route))
         if (done := source.expect(Done)).outcomes:
             return done
-        source.send(messages.Send(all_places, []))
-        head.channel.send(order)
-        return _carry(source, head.channel)
+        source.send(messages.Send(all_places, [], head.connection.capabilities))
+        head.connection.send(order)
+        return _carry(source, head.connection)
 
 
-def _carry(source: Channel, target: Channel) -> Done:
+def _carry(source: Connection, target: Connection) -> Done:
     """Carries the messages between a source and a target that it cannot reach itself."""
 
     def forward() -> None:
@@ -310,7 +336,7 @@ def _carry(source: Channel, target: Channel) -> Done:
             target.interrupt()
 
     failures: list[SyncError] = []
-    target.patient_writes = True
+    target.unbounded_writes = True
     thread = threading.Thread(target=forward, name="tensorway-sync-carry", daemon=True)
     thread.start()
     try:

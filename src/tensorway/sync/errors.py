@@ -48,6 +48,12 @@ def printable(text: str | bytes) -> str:
     return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def home_refused(path: bytes) -> SyncError:
+    return SyncError(
+        f"{printable(path)} is or holds a home folder, which is never removed or emptied. Name something inside it."
+    )
+
+
 def explain(error: OSError, verb: str, path: bytes) -> SyncError:
     cause = os.strerror(error.errno) if error.errno else str(error)
     remedy = _REMEDIES.get(error.errno or 0, "Run it again once that is mended.")

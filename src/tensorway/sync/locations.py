@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from tensorway.errors import UsageError
 from tensorway.net.address import parse_address
 from tensorway.sync.errors import printable
-from tensorway.sync.places import expand_home
+from tensorway.sync.fs.places import expand_home
 
 Kind = Literal["local", "ssh", "node"]
 

@@ -32,4 +32,6 @@ class Report(TypedDict):
     wire_bytes: int
     vanished: list[str]
     skipped: list[str]
+    followed: list[str]
+    open_for_writing: list[str]
     targets: list[TargetReport]

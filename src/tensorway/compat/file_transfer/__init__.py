@@ -78,7 +78,7 @@ def _sync_dir_between_different_nodes(
     # A read and a write of each session wait at once, and get_full_data must still get its turn.
     actor = _PackActor.options(max_concurrency=8, **on_source).remote(source, globs, chunk_size_bytes, [stats])
     # The task holds the actor, so the caller need not; and it starts only once the stats are taken.
-    done = _pull.options(**on_target).remote(actor, source, target, globs, force_all, max_size_bytes, stats)
+    done = _pull.options(**on_target).remote(actor, source, target, force_all, max_size_bytes, stats)
     return (done, actor, stats) if return_futures else ray.get(done)
 
 
@@ -109,7 +109,7 @@ def _on_node(ip: str) -> dict[str, object]:
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(alive[ip], soft=False)}
 
 
-def _globs(exclude: Sequence[str] | None) -> list[bytes]:
+def _globs(exclude: Sequence[str] | None) -> list[str]:
     if isinstance(exclude, str):
         raise TypeError(f"exclude is a list of patterns. Write exclude=[{exclude!r}].")
-    return [os.fsencode(pattern) for pattern in exclude or ()]
+    return [os.fsdecode(pattern) for pattern in exclude or ()]

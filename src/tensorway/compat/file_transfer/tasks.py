@@ -14,16 +14,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import ray
 
-from tensorway.sync import agent, connections, coordinator
-from tensorway.sync.channel import Channel
+from tensorway.sync import agent, coordinator, transports
 from tensorway.sync.errors import SamePlaceError
+from tensorway.sync.fs.excludes import Matcher
+from tensorway.sync.fs.folders import WORK_NAME
 from tensorway.sync.locations import parse_location
-from tensorway.sync.messages import WORK_NAME, Message, Open, Options
 from tensorway.sync.options import make_options
-from tensorway.sync.removal import remove_path
+from tensorway.sync.protocol.connection import Connection
+from tensorway.sync.protocol.messages import Message, Open, Options
+from tensorway.sync.receive.removal import remove_path
 from tensorway.units import KIB, MIB
 
 Stats = dict[str, tuple[float, int]]
@@ -34,9 +35,9 @@ _GATHER_MILLISECONDS = 2
 
 
 class PackActor:
-    def __init__(self, source: str, globs: list[bytes], piece_bytes: int, stats: list[Any]) -> None:
+    def __init__(self, source: str, globs: list[str], piece_bytes: int, stats: list[Any]) -> None:
         """`stats` holds a reference or None. In a list it is not fetched, as only get_full_data needs it."""
-        self._source, self._globs, self._stats = source, list(map(os.fsdecode, globs)), stats[0]
+        self._source, self._globs, self._stats = source, globs, stats[0]
         self._piece_bytes = min(max(piece_bytes, _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)
         self._sessions: dict[int, socket.socket] = {}
         self._numbers = itertools.count()
@@ -45,8 +46,9 @@ class PackActor:
         number = next(self._numbers)
         self._sessions[number], far = socket.socketpair()
         fd = far.detach()
-        channel = Channel(fd, fd, peer="The target's task", timeout=Options().timeout)
-        threading.Thread(target=agent.serve, args=(channel, agent.Rights(None, ())), daemon=True).start()
+        connection = Connection(fd, fd, peer="The target's task", timeout=Options().timeout)
+        permissions = agent.Permissions(None, (), _matcher(self._globs, folders_too=False))
+        threading.Thread(target=agent.serve, args=(connection, permissions), daemon=True).start()
         return number
 
     def read(self, session: int) -> bytes:
@@ -83,18 +85,21 @@ class PackActor:
         return stream.getvalue()
 
 
-def pull(
-    actor: Any, source: str, target: str, globs: list[bytes], force_all: bool, max_bytes: int | None, _stats: object
-) -> None:
+def pull(actor: Any, source: str, target: str, force_all: bool, max_bytes: int | None, _stats: object) -> None:
     # Comparing contents leaves what sending everything would. As in Ray, a limit of 0 is none.
     options = make_options(checksum=force_all, max_size=int(max_bytes) if max_bytes else None)
-    _run(source, target, msgspec.structs.replace(options, file_globs=globs), functools.partial(_connect, actor))
+    _run(source, target, options, functools.partial(_connect, actor))
 
 
-def replace(source: str, target: str, globs: list[bytes]) -> None:
+def replace(source: str, target: str, globs: list[str]) -> None:
+    def connect(request: Open) -> tuple[Connection, Message]:
+        serve = functools.partial(
+            agent.serve, permissions=agent.Permissions(None, (), _matcher(globs, folders_too=True))
+        )
+        return transports.ask(transports.to_thread(serve, request.options.timeout), request)
+
     # With nothing to delete, an empty source is no danger.
-    options = make_options(checksum=True, delete=any(_walk(target)))
-    _run(source, target, msgspec.structs.replace(options, file_globs=globs, folder_globs=globs), None)
+    _run(source, target, make_options(checksum=True, delete=any(_walk(target))), connect)
 
 
 def delete(path: str) -> bool:
@@ -105,7 +110,15 @@ def list_stats(path: str) -> Stats:
     return {key: stat for key, stat in _walk(path) if stat}
 
 
-def _run(source: str, target: str, options: Options, start: coordinator.Start | None) -> None:
+def _matcher(globs: list[str], *, folders_too: bool) -> Matcher | None:
+    def matches(path: bytes, is_folder: bool) -> bool:
+        key = os.fsdecode(path if b"/" in path else b"./" + path)
+        return (folders_too or not is_folder) and any(fnmatch.fnmatch(key, glob) for glob in globs)
+
+    return matches if globs else None
+
+
+def _run(source: str, target: str, options: Options, start: coordinator.Start) -> None:
     origin, goal = (parse_location(path if not path else Path(path)) for path in (source, target))
     # On a shared file system two nodes see one folder, which then needs nothing.
     with contextlib.suppress(SamePlaceError):
@@ -125,7 +138,7 @@ def _walk(top: str) -> Iterator[tuple[str, tuple[float, int] | None]]:
                 yield f"{prefix}/{name}", (status.st_mtime, status.st_size)
 
 
-def _connect(actor: Any, request: Open) -> tuple[Channel, Message]:
+def _connect(actor: Any, request: Open) -> tuple[Connection, Message]:
     def download() -> None:
         with contextlib.suppress(OSError, ray.exceptions.RayError):
             coming = actor.read.remote(session)
@@ -143,15 +156,15 @@ def _connect(actor: Any, request: Open) -> tuple[Channel, Message]:
 
     def hang_up() -> None:
         for thread in threads:
-            thread.join(channel.timeout)
+            thread.join(connection.timeout)
         far.close()
 
     session = ray.get(actor.open.remote())
     near, far = socket.socketpair()
     fd = near.detach()
-    channel = Channel(fd, fd, peer="The source's node", timeout=request.options.timeout)
-    channel.on_close = hang_up
+    connection = Connection(fd, fd, peer="The source's node", timeout=request.options.timeout)
+    connection.on_close = hang_up
     threads = [threading.Thread(target=pump, daemon=True) for pump in (download, upload)]
     for thread in threads:
         thread.start()
-    return connections.ask(channel, request)
+    return transports.ask(connection, request)

@@ -1,0 +1,1 @@
+"""What the two ends say to each other, and the connection that carries it."""

@@ -1,0 +1,1 @@
+"""The end that reads: it walks the source, and sends what is wanted."""
