@@ -8,6 +8,8 @@
 #include <csignal>
 #include <mutex>
 
+#include "files/xxh3.h"
+
 namespace tensorway {
 namespace {
 
@@ -31,21 +33,22 @@ void on_bus_error(int, siginfo_t* info, void*) {
   if (!is_fault) raise(SIGBUS);
 }
 
-void copy(std::span<const Range> ranges) {
+bool copy(std::span<const Range> ranges) {
   for (u64 i = 0; i < ranges.size(); ++i) {
     if (i + kRangesAhead < ranges.size()) {
       const Range& coming = ranges[i + kRangesAhead];
-      for (u64 at = 0; at < std::min(coming.size, kPrefetchBytes); at += kLineBytes) {
-        __builtin_prefetch(static_cast<const u8*>(coming.from) + at);
-      }
+      prefetch(coming.from, std::min(coming.size, kPrefetchBytes));
     }
-    std::memcpy(ranges[i].to, ranges[i].from, ranges[i].size);
+    const Range& range = ranges[i];
+    std::memcpy(range.to, range.from, range.size);
+    if (u32(xxh3(range.to, range.size)) != range.checksum) return false;
   }
+  return true;
 }
 
 }  // namespace
 
-bool gather(std::initializer_list<std::span<const Range>> lists) {
+bool gather(std::span<const Range> ranges) {
   std::lock_guard held(turn);
   struct sigaction ours{}, found{};
   ours.sa_sigaction = on_bus_error;
@@ -53,10 +56,7 @@ bool gather(std::initializer_list<std::span<const Range>> lists) {
   gatherer = pthread_self();
   sigaction(SIGBUS, &ours, &earlier);
   volatile bool is_whole = false;
-  if (sigsetjmp(escape, 0) == 0) {
-    for (auto ranges : lists) copy(ranges);
-    is_whole = true;
-  }
+  if (sigsetjmp(escape, 0) == 0) is_whole = copy(ranges);
   sigaction(SIGBUS, &earlier, &found);
   // Another thread has put in a handler meanwhile, which must stay.
   if (found.sa_sigaction != on_bus_error) sigaction(SIGBUS, &found, nullptr);

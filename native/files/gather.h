@@ -1,7 +1,6 @@
 // Copies out of mapped files, and survives one that is cut or lost meanwhile.
 #pragma once
 
-#include <initializer_list>
 #include <span>
 
 #include "base.h"
@@ -9,13 +8,14 @@
 namespace tensorway {
 
 struct Range {
-  const void* from;
-  void* to;
+  const u8* from;
+  u8* to;
   u64 size;
+  u32 checksum;  // the low half of its XXH3
 };
 
-// False if a page could not be read. While this runs, the process's SIGBUS handler is one of its own, which leaves
-// the faults of other threads to the handler that was there.
-bool gather(std::initializer_list<std::span<const Range>> lists);
+// False if a page could not be read, or a copy differs from its checksum. While this runs, the process's SIGBUS handler
+// is one of its own, which leaves the faults of other threads to the handler that was there.
+bool gather(std::span<const Range> ranges);
 
 }  // namespace tensorway

@@ -1,4 +1,4 @@
-// Shards mapped into memory, with the columns of src/tensorway/shards/table.py that say where their samples lie.
+// Shards mapped into memory, with the columns of shards/storage/records.py that say where their records lie.
 #pragma once
 
 #include <span>
@@ -18,41 +18,35 @@ struct Column {
 
 class MappedShards {
  public:
-  // Sample i has the fields from first[i] to first[i + 1], each at its distance from base[i]. The columns must outlive
+  // Record i has the fields from first[i] to first[i + 1], each at its distance from base[i]. The columns must outlive
   // this. What they hold is not trusted.
   struct Table {
-    Column first, base, distance, size;
+    Column first, base, distance, size, checksum;
   };
 
   explicit MappedShards(Table table) : table_(table) {}
   MappedShards(const MappedShards&) = delete;
   ~MappedShards();
 
-  // Maps the shard that has the next `samples` samples. The descriptor is not kept.
-  void add(int fd, u64 size, u64 samples);
+  // Maps the shard that has the next `records` records. The descriptor is not kept.
+  void add(int fd, u64 size, u64 records);
 
   struct Plan {
     std::vector<Range> fields;
-    std::vector<u32> shards;
     u64 total_bytes = 0;
   };
-  // False if there is no such sample, or a field lies outside its shard.
-  bool locate(std::span<const std::int64_t> samples, Plan& plan) const;
-  // Fills each field's `to`. False if a shard has been cut, or cannot be read.
-  bool read(const Plan& plan) const;
+  // False if there is no such record, or a field lies outside its shard.
+  bool locate(std::span<const std::int64_t> records, Plan& plan) const;
 
  private:
   struct Shard {
     const u8* data;
     u64 size;
-    // The rest of the page in which a file was cut reads as zeros, so each read ends with its last byte that was not.
-    u64 witness_offset;
-    u8 witness;
   };
 
   const Table table_;
   std::vector<Shard> shards_;
-  std::vector<u64> ends_;  // for each shard, the samples in it and in those before
+  std::vector<u64> ends_;  // for each shard, the records in it and in those before
 };
 
 }  // namespace tensorway

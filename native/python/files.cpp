@@ -4,8 +4,10 @@
 
 #include <charconv>
 
+#include "files/fields.h"
 #include "files/folder.h"
 #include "files/mapped_shards.h"
+#include "files/pickle_limits.h"
 
 namespace tensorway {
 namespace {
@@ -46,27 +48,60 @@ nb::list differing(int folder, nb::list entries) {
   return indexes;
 }
 
-using Numbers = nb::ndarray<nb::ro, nb::ndim<1>, nb::c_contig>;
-using Samples = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig>;
+template <class Number>
+using Array = nb::ndarray<const Number, nb::ndim<1>, nb::c_contig>;
 
-void make_shards(MappedShards* self, Numbers first, Numbers base, Numbers distance, Numbers size) {
-  if (first.size() != base.size() + 1 || distance.size() != size.size()) throw nb::index_error("The columns disagree.");
-  auto column = [](const Numbers& numbers) { return Column{numbers.data(), numbers.itemsize(), numbers.size()}; };
-  new (self) MappedShards({column(first), column(base), column(distance), column(size)});
-}
-
-nb::object read_samples(const MappedShards& shards, Samples samples, u64 most_bytes) {
-  MappedShards::Plan plan;
-  if (!shards.locate({samples.data(), samples.size()}, plan) || plan.total_bytes > most_bytes) return nb::none();
-  auto pieces = nb::steal(PyList_New(plan.fields.size()));
+// New bytes objects, at which it points the fields.
+template <class Fields>
+nb::list make_room(Fields& fields) {
+  auto pieces = nb::steal<nb::list>(PyList_New(fields.size()));
   if (!pieces) throw nb::python_error();
-  for (u64 i = 0; i < plan.fields.size(); ++i) {
-    PyObject* piece = PyBytes_FromStringAndSize(nullptr, plan.fields[i].size);
+  for (u64 i = 0; i < fields.size(); ++i) {
+    PyObject* piece = PyBytes_FromStringAndSize(nullptr, fields[i].size);
     if (!piece) throw nb::python_error();
     PyList_SET_ITEM(pieces.ptr(), i, piece);
-    plan.fields[i].to = PyBytes_AS_STRING(piece);
+    fields[i].to = reinterpret_cast<u8*>(PyBytes_AS_STRING(piece));
   }
-  return without_gil([&] { return shards.read(plan); }) ? pieces : nb::none();
+  return pieces;
+}
+
+nb::list read_checked(Array<std::int64_t> fds, Array<std::int64_t> offsets, Array<std::int64_t> sizes,
+                      Array<u32> checksums, bool advise) {
+  u64 count = fds.size();
+  if (offsets.size() != count || sizes.size() != count || checksums.size() != count) {
+    throw nb::index_error("The columns disagree.");
+  }
+  std::vector<Field> fields(count);
+  for (u64 i = 0; i < count; ++i) {
+    if (offsets(i) < 0) throw nb::index_error("An offset is negative.");
+    fields[i] = {int(fds(i)), checksums(i), u64(offsets(i)), u64(sizes(i))};
+  }
+  nb::list pieces = make_room(fields);
+  u64 done = without_gil([&] { return read_fields(fields, advise); });
+  if (PyList_SetSlice(pieces.ptr(), done, count, nullptr)) throw nb::python_error();
+  return pieces;
+}
+
+using Numbers = nb::ndarray<nb::ro, nb::ndim<1>, nb::c_contig>;
+
+void make_shards(MappedShards* self, Numbers first, Numbers base, Numbers distance, Numbers size, Numbers checksum) {
+  if (first.size() != base.size() + 1 || distance.size() != size.size() || checksum.size() != size.size()) {
+    throw nb::index_error("The columns disagree.");
+  }
+  auto column = [](const Numbers& numbers) { return Column{numbers.data(), numbers.itemsize(), numbers.size()}; };
+  new (self) MappedShards({column(first), column(base), column(distance), column(size), column(checksum)});
+}
+
+nb::object read_mapped(const MappedShards& shards, Array<std::int64_t> records, u64 most_bytes) {
+  MappedShards::Plan plan;
+  if (!shards.locate({records.data(), records.size()}, plan) || plan.total_bytes > most_bytes) return nb::none();
+  nb::list pieces = make_room(plan.fields);
+  return without_gil([&] { return gather(plan.fields); }) ? nb::object(pieces) : nb::none();
+}
+
+nb::str check_pickle(nb::bytes data, u64 start) {
+  std::string_view excess = pickle_excess(view(data).substr(start));
+  return excess.empty() ? nb::str("") : nb::str(excess.data(), excess.size());
 }
 
 bool parse_integers(nb::list column, nb::ndarray<std::int64_t, nb::ndim<1>, nb::c_contig> out) {
@@ -86,12 +121,14 @@ void bind_files(nb::module_& m) {
   m.def("list_folder", &list_folder, "folder"_a, "most"_a, "make_entry"_a);
   m.def("differing", &differing, "folder"_a, "entries"_a);
   m.def("parse_integers", &parse_integers, "column"_a, "out"_a.noconvert());
+  m.def("read_fields", &read_checked, "fds"_a, "offsets"_a, "sizes"_a, "checksums"_a, "advise"_a);
+  m.def("pickle_excess", &check_pickle, "data"_a, "start"_a);
   nb::class_<MappedShards>(m, "MappedShards")
       .def("__init__", &make_shards, "first"_a.noconvert(), "base"_a.noconvert(), "distance"_a.noconvert(),
-           "size"_a.noconvert(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(),
-           nb::keep_alive<1, 5>())
-      .def("add", &MappedShards::add, "fd"_a, "size"_a, "samples"_a, Released())
-      .def("read", &read_samples, "samples"_a, "most_bytes"_a);
+           "size"_a.noconvert(), "checksum"_a.noconvert(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
+           nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>())
+      .def("add", &MappedShards::add, "fd"_a, "size"_a, "records"_a, Released())
+      .def("read", &read_mapped, "records"_a, "most_bytes"_a);
 }
 
 }  // namespace tensorway

@@ -1,4 +1,4 @@
-// The bindings for sync's folders and the shards' mappings.
+// The bindings for sync's folders and for reading shards.
 #pragma once
 
 #include "python/common.h"

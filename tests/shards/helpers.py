@@ -7,6 +7,7 @@ import os
 import re
 import tarfile
 import threading
+import urllib.parse
 
 from tensorway import shards
 
@@ -56,6 +57,7 @@ class Server(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root, self.url = root, f"http://127.0.0.1:{self.server_port}"
         self.log, self.faults = [], []
+        self.retry_after = None
         self.has_ranges = self.has_etags = True
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -72,11 +74,14 @@ class Server(http.server.ThreadingHTTPServer):
 
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        server, name = self.server, self.path.partition("?")[0]
+        server, name = self.server, urllib.parse.urlsplit(self.path).path
         fault = server.faults.pop(0) if server.faults else None
         path = server.root / name.lstrip("/")
         if isinstance(fault, int) or not path.exists():
-            self.send_error(fault if isinstance(fault, int) else 404)
+            self.send_response(fault if isinstance(fault, int) else 404)
+            if server.retry_after:
+                self.send_header("Retry-After", server.retry_after)
+            self.end_headers()
             return
         if path.is_dir():
             data = "".join(f'<a href="{child.name}">.</a>' for child in path.iterdir()).encode()

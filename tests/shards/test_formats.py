@@ -18,7 +18,7 @@ SAMPLES += [{"__key__": "d" * 99 + "/long", "cls": 9, "txt": "größe"}]
 @pytest.fixture
 def kept(tmp_path, monkeypatch):
     """A checkout keeps no times, so the index is given its shard's again. Nothing may rebuild it."""
-    monkeypatch.delattr("tensorway.shards.scan.scan")
+    monkeypatch.delattr("tensorway.shards.format.scan.scan")
     folder = shutil.copytree(KEPT, tmp_path / "kept")
     for path in folder.iterdir():
         os.utime(path, (1, 1))

@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import itertools
+import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -12,17 +13,24 @@ from tensorway.cli.common import JsonOption, counted, print_json, print_json_arr
 from tensorway.units import format_size, parse_size
 
 if TYPE_CHECKING:
-    from tensorway.shards.catalog import Shard
+    from tensorway.shards.storage.catalog import Shard
 
-app = typer.Typer(no_args_is_help=True, help="Pack, index, check and list WebDataset tars.")
+app = typer.Typer(no_args_is_help=True, help="Pack, index, check and list shards: WebDataset tars, JSONL and Parquet.")
 
 Sources = Annotated[
     list[str], typer.Argument(metavar="SOURCE", help="Files, folders, globs, brace patterns or fsspec URLs.")
 ]
 IndexDirOption = Annotated[
-    Path | None,
+    str | None,
     typer.Option(metavar="DIR", help="Where indexes go. Default: beside the shards, else the user's cache folder."),
 ]
+
+
+@app.callback()
+def _clean_up_when_terminated(context: typer.Context) -> None:
+    # Unwinding removes lock files and half-written shards.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    context.call_on_close(lambda: signal.signal(signal.SIGTERM, before))
 
 
 def _example(arguments: str) -> str:
@@ -33,7 +41,7 @@ def _example(arguments: str) -> str:
 @app.command(epilog=_example("pack images/ shards/ --prefix train --max-bytes 256MiB"))
 def pack(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Holds files named KEY.SUFFIX, at any depth.")],
-    output: Annotated[Path, typer.Argument(metavar="OUTPUT", help="The folder for the shards.")],
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="The folder or the fsspec URL for the shards.")],
     prefix: Annotated[str, typer.Option(metavar="NAME", help="Shards are named PREFIX-000000.tar.")] = "shard",
     max_bytes: Annotated[str, typer.Option(metavar="SIZE", help="The size of a shard, at most.")] = "1GiB",
     max_samples: Annotated[
@@ -46,7 +54,7 @@ def pack(
     from tensorway.shards.writer import Writer
 
     limit = parse_size(max_bytes, name="--max-bytes")
-    listing = list_folder(folder, output=output)
+    listing = list_folder(folder, output=Path(output))
     if listing.ignored:
         print(
             f"note: {counted(len(listing.ignored), 'file')} not in any sample, such as {listing.ignored[0]!r}",
@@ -63,7 +71,7 @@ def pack(
         for sample in listing.read():
             writer.write(sample)
             advance()
-    samples, size = len(listing.samples), sum(path.stat().st_size for path in writer.paths)
+    samples, size = len(listing.samples), writer._written_bytes
     if as_json:
         print_json(
             {"samples": samples, "bytes": size, "shards": list(map(str, writer.paths)), "ignored": listing.ignored}
@@ -81,10 +89,10 @@ def index(
 ) -> None:
     """Build the indexes that are missing or stale, so that training need not."""
     shards = _open(sources, index_dir, rebuild=force)
-    built, samples = sum(shard.was_scanned for shard in shards), sum(shard.contents.header.samples for shard in shards)
+    built, samples = sum(shard.was_scanned for shard in shards), sum(shard.index.header.samples for shard in shards)
     if as_json:
         print_json(
-            [{**_summary(shard), "index": str(shard.contents.path), "built": shard.was_scanned} for shard in shards]
+            [{**_summary(shard), "index": str(shard.index.path), "built": shard.was_scanned} for shard in shards]
         )
     else:
         totals = f"{counted(len(shards), 'shard')}, {counted(samples, 'sample')}"
@@ -94,22 +102,24 @@ def index(
 @app.command(epilog=_example("check shards/"))
 def check(sources: Sources, index_dir: IndexDirOption = None, as_json: JsonOption = False) -> None:
     """Read every byte, and compare it with the index's checksums. Exits 1 if a shard is damaged."""
-    from tensorway.shards.catalog import Catalog
-    from tensorway.shards.sources import find_shards
-    from tensorway.shards.verify import verify
+    from tensorway.shards.storage.catalog import Catalog
+    from tensorway.shards.storage.sources import find_shards
+    from tensorway.shards.storage.verify import verify
 
-    files, catalog, verdicts = find_shards(sources), Catalog(index_dir), []
+    files, catalog, results = find_shards(sources), Catalog(index_dir), []
     with _progress("checking", len(files)) as advance:
         for file in files:
-            verdicts.append(verify(file, catalog))
-            for problem in verdicts[-1].problems:
+            results.append(verify(file, catalog))
+            for problem in results[-1].problems:
                 print(f"error: {_printable(problem)}", file=sys.stderr)
             advance()
-    if bare := sum(not verdict.has_index and not verdict.problems for verdict in verdicts):
-        print(f"note: {counted(bare, 'shard')} without an index: only tar headers could be checked", file=sys.stderr)
-    damaged, samples = sum(bool(verdict.problems) for verdict in verdicts), sum(each.samples for each in verdicts)
+    if bare := sum(not result.has_index and not result.problems for result in results):
+        print(
+            f"note: {counted(bare, 'shard')} without an index: only their structure could be checked", file=sys.stderr
+        )
+    damaged, samples = sum(bool(result.problems) for result in results), sum(each.samples for each in results)
     if as_json:
-        print_json([dataclasses.asdict(verdict) for verdict in verdicts])
+        print_json([dataclasses.asdict(result) for result in results])
     else:
         print(f"checked {counted(len(files), 'shard')}, {counted(samples, 'sample')}: {damaged or 'none'} damaged")
     if damaged:
@@ -126,7 +136,7 @@ def ls(
     index_dir: IndexDirOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List shards, with their samples' counts and suffixes. Builds missing indexes."""
+    """List shards, with their samples' counts, and suffixes or columns. Builds missing indexes."""
     shards = _open(sources, index_dir)
     if samples:
         (print_json_array if as_json else _print_samples)(itertools.islice(_samples(shards), limit))
@@ -147,9 +157,9 @@ def ls(
     )
 
 
-def _open(sources: Sequence[str], index_dir: Path | None, *, rebuild: bool = False) -> "list[Shard]":
-    from tensorway.shards.catalog import Catalog
-    from tensorway.shards.sources import find_shards
+def _open(sources: Sequence[str], index_dir: str | None, *, rebuild: bool = False) -> "list[Shard]":
+    from tensorway.shards.storage.catalog import Catalog
+    from tensorway.shards.storage.sources import find_shards
 
     files = find_shards(sources)
     with _progress("indexing", len(files)) as advance:
@@ -157,16 +167,22 @@ def _open(sources: Sequence[str], index_dir: Path | None, *, rebuild: bool = Fal
 
 
 def _summary(shard: "Shard") -> dict[str, Any]:
-    header = shard.contents.header
-    suffixes = sorted({suffix for layout in shard.contents.layouts for suffix in layout[1:]})
+    header = shard.index.header
+    suffixes = sorted(shard.index.names)
     return {"shard": shard.name, "samples": header.samples, "bytes": header.file_bytes, "suffixes": suffixes}
 
 
 def _samples(shards: "Sequence[Shard]") -> Iterator[dict[str, Any]]:
-    for shard in shards:
-        layouts, (numbers, _, _, sizes, _) = shard.contents.layouts, shard.contents.columns()
+    from tensorway.shards.storage.reader import stems
+
+    for shard, stem in zip(shards, stems(shards), strict=True):
+        if shard.index.header.format != "tar":
+            rows = range(shard.index.header.samples)
+            yield from ({"shard": shard.name, "key": f"{stem}/{row}", "members": {}} for row in rows)
+            continue
+        layouts, (numbers, _, _, sizes, _) = shard.index.layouts, shard.index.columns()
         next_sizes = iter(sizes.tolist())
-        for key, number in zip(shard.contents.keys(), numbers.tolist(), strict=True):
+        for key, number in zip(shard.index.keys(), numbers.tolist(), strict=True):
             members = list(zip(layouts[number], next_sizes, strict=False))[1:]
             yield {"shard": shard.name, "key": key, "members": dict(members)}
 

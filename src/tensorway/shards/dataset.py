@@ -1,63 +1,75 @@
-"""Random access to the samples of WebDataset tars, in place."""
+"""Random access to the samples of tars, JSONL and Parquet, in place."""
 
+import contextlib
 import functools
+import itertools
+import json
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
-from tensorway.cache.client import Cache, connect
+from tensorway.cache.client import Cache
 from tensorway.errors import MissingExtraError, UsageError
-from tensorway.shards import names
-from tensorway.shards.catalog import Catalog
-from tensorway.shards.decode import Decode, Decoders, decode_all, stack_all
+from tensorway.shards.codecs.decode import Decode, Decoders, Function, decode_all, stack_all
 from tensorway.shards.errors import SampleError, describe
-from tensorway.shards.index import Numbers
-from tensorway.shards.reader import Raw, Reader
-from tensorway.shards.sources import Location, Source, find_shards
+from tensorway.shards.format import jsonl, names
+from tensorway.shards.format.index import Layout, Numbers
+from tensorway.shards.storage.catalog import Catalog
+from tensorway.shards.storage.reader import Raw, Reader
+from tensorway.shards.storage.remote import open_cache
+from tensorway.shards.storage.sources import Location, Source, find_shards
 
 Sample = dict[str, Any]
 Columns = dict[str, Any]
 
 
 class Dataset:
-    """The samples of some shards, by number or by key. Each is a dict of `__key__` and its lower-cased suffixes.
+    """The samples of some shards, by number or by key. Each is a dict of `__key__` and its suffixes or columns.
 
     `source` is a file, folder, glob, brace pattern, fsspec URL, or a list of those. Every shard is indexed, or its
     index checked, before this returns, so a cut or damaged one raises ShardError here.
 
-    `decode` is True, False for bytes, an image style such as "pil", or a dict from suffix to function. Pickles load
-    without running their code unless `trust_pickle`. `index_dir` takes new indexes and unpacked shards. `cache`, a
-    client or a node's address, keeps remote samples. `storage_options` go to fsspec.
+    `columns` names the ones to keep; of Parquet, no others are read. `decode` is True, False for bytes, an image style
+    such as "pil", or a dict from suffix to function. Pickles load without running their code unless `trust_pickle`.
+    `index_dir` takes new indexes and unpacked shards. `cache`, a node's address or a client, keeps remote samples,
+    on `replicas` nodes each. `storage_options` go to fsspec.
     """
 
     def __init__(
         self,
         source: Source,
         *,
+        columns: Iterable[str] | None = None,
         decode: Decode = True,
         trust_pickle: bool = False,
         index_dir: Location | None = None,
         cache: Cache | str | None = None,
+        replicas: int = 1,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if not isinstance(cache, Cache | str | None):
-            raise TypeError(f"cache is a client from tensorway.connect(), or HOST:PORT, not {type(cache).__name__}.")
         self._decoders = Decoders(decode, trust_pickle=trust_pickle)
-        client = connect(cache) if isinstance(cache, str) else cache
-        shards = Catalog(index_dir).open_all(find_shards(source, storage_options))
-        self._reader = Reader(shards, client)
+        self._wanted = None if columns is None else {names.KEY, *([columns] if isinstance(columns, str) else columns)}
+        sample_cache, catalog = open_cache(cache, replicas), Catalog(index_dir)
+        shards = catalog.open_all(find_shards(source, storage_options))
+        self._index_dir = catalog.folder
+        self._reader = Reader(shards, cache=sample_cache, columns=self._wanted, folder=catalog.folder)
         if not len(self):
             others = f" and {len(shards) - 1} more" if len(shards) > 1 else ""
             raise UsageError(
-                f"There are no samples in {shards[0].name}{others}. A sample is a group of files named KEY.SUFFIX."
+                f"There are no samples in {shards[0].name}{others}. "
+                "A sample is a row, or a group of files named KEY.SUFFIX."
             )
-        self._fingerprint = xxh3_128_hexdigest(b"".join(shard.contents.header.digest for shard in shards))
+        if self._wanted:
+            known = {names.KEY}.union(*(shard.index.names for shard in shards))
+            if (unknown := self._wanted - known) and len(known) <= jsonl.MAX_NOTED_COLUMNS:
+                raise UsageError(f"No sample has {unknown.pop()!r}. Choose columns among {sorted(known)!r:.1000}.")
+        self._fingerprint = xxh3_128_hexdigest(b"".join(shard.index.header.digest for shard in shards))
 
     def __len__(self) -> int:
-        return len(self._reader.table)
+        return len(self._reader)
 
     def __getitem__(self, which: SupportsIndex | str) -> Sample:
         return self.__getitems__([which])[0]
@@ -95,52 +107,104 @@ class Dataset:
         hashes, numbers = self._by_hash
         start, stop = hashes.searchsorted(hash(key)), hashes.searchsorted(hash(key), "right")
         candidates = np.sort(numbers[start:stop])[:2]
-        keys = self._reader.keys(self._reader.read(candidates)) if len(candidates) else []
+        keys = self._keys(self._reader.read(candidates)) if len(candidates) else []
         return [int(number) for number, found in zip(candidates, keys, strict=True) if found == key]
 
     @functools.cached_property
     def _by_hash(self) -> tuple[Numbers, Numbers]:
-        keys = (key for shard in self._reader.shards for key in shard.contents.keys())  # noqa: SIM118
+        keys = itertools.chain.from_iterable(map(self._keys_of_shard, range(len(self._reader.shards))))
         hashes = np.fromiter(map(hash, keys), np.int64, len(self))
         order = hashes.argsort()
         return hashes[order], order
 
+    def _keys_of_shard(self, number: int) -> Iterable[str]:
+        index = self._reader.shards[number].index
+        if index.header.format == "tar":
+            return index.keys()
+        batches = self._reader.in_order(*self._reader.starts[number : number + 2].tolist())
+        if names.KEY in index.names:
+            return itertools.chain.from_iterable(map(self._keys, self._reader.stream(batches)))
+        return itertools.chain.from_iterable(map(self._reader.row_keys, batches))
+
+    def _keys(self, raw: Raw) -> list[str]:
+        """A row may bring its own."""
+        if not (layout := self._layout(raw)):
+            return [self._keys(one)[0] for one in self._reader.cut(raw, [1] * len(raw.samples))]
+        rows = self._rows(raw) if layout[0] in names.ROWS else [{}] * len(raw.samples)
+        return [str(row.get(names.KEY, key)) for key, row in zip(self._reader.keys(raw), rows, strict=True)]
+
+    def _layout(self, raw: Raw) -> Layout | None:
+        """The one that all the samples have."""
+        return self._reader.layouts[raw.layouts[0]] if raw.layouts.count(raw.layouts[0]) == len(raw.layouts) else None
+
     def _columns(self, raw: Raw, *, may_stack: bool = False) -> Columns | None:
         """The decoded values by name, if all the samples have the same names: each a list, or else stacked."""
-        if raw.layouts.count(raw.layouts[0]) != len(raw.layouts):
+        if not (layout := self._layout(raw)):
             return None
-        layout, columns = self._reader.table.layouts[raw.layouts[0]], {}
+        if layout[0] in names.ROWS:
+            found = self._row_columns(raw)
+            return None if found is None else {names.KEY: self._reader.row_keys(raw.samples), **found}
+        columns = {}
         for number, name in enumerate(layout):
+            if number and self._wanted and name not in self._wanted:
+                continue
             column = raw.fields[number :: len(layout)]
             if function := self._decoders.get(name):
-                try:
-                    stacked = stack_all(function, column) if may_stack else None
-                    column = decode_all(function, column) if stacked is None else stacked
-                except Exception:
-                    # One at a time, to name the culprit.
-                    column = [self._decode(raw, position, name, data) for position, data in enumerate(column)]
+                column = self._decoded(function, raw, name, column, may_stack=may_stack)
             columns[name if number else names.KEY] = column
         return columns
 
     def _samples(self, raw: Raw) -> list[Sample]:
-        if columns := self._columns(raw):
-            samples = [{names.KEY: key} for key in columns.pop(names.KEY)]
-            for name, column in columns.items():
-                for sample, value in zip(samples, column, strict=True):
-                    sample[name] = value
-            return samples
-        return [
-            {
-                names.KEY if name == names.SPLIT_KEY else name: self._decode(raw, position, name, data)
-                for name, data in zip(layout, fields, strict=True)
-            }
-            for position, (layout, fields) in enumerate(self._reader.split(raw))
-        ]
+        if not (layout := self._layout(raw)):
+            return [self._samples(one)[0] for one in self._reader.cut(raw, [1] * len(raw.samples))]
+        if layout[0] in names.ROWS:
+            keys = self._reader.row_keys(raw.samples)
+            return [{names.KEY: key, **row} for key, row in zip(keys, self._rows(raw), strict=True)]
+        columns = self._columns(raw) or {}
+        samples = [{names.KEY: key} for key in columns.pop(names.KEY)]
+        for name, column in columns.items():
+            for sample, value in zip(samples, column, strict=True):
+                sample[name] = value
+        return samples
 
-    def _decode(self, raw: Raw, position: int, name: str, data: bytes) -> Any:
-        function = self._decoders.get(name)
+    def _row_columns(self, raw: Raw) -> Columns | None:
+        if raw.tables and len(raw.tables[0].positions) == len(raw.samples) and not self._decoders.has_own:
+            return dict(self._apply(operator.methodcaller("to_pydict"), raw, 0, "batch", raw.tables[0].table))
+        rows = self._rows(raw)
+        with contextlib.suppress(KeyError):
+            if len(set(map(len, rows))) == 1:
+                return {name: [row[name] for row in rows] for name in rows[0]}
+        return None
+
+    def _rows(self, raw: Raw) -> list[Sample]:
+        """Rows of one format, with no key unless they bring their own."""
+        if self._reader.layouts[raw.layouts[0]] == (names.JSON_ROW,):
+            rows: list[Sample] = self._decoded(json.loads, raw, "row", raw.fields)
+            if wanted := self._wanted:
+                rows = [{name: value for name, value in row.items() if name in wanted} for row in rows]
+        else:
+            rows = [{}] * len(raw.samples)
+            for positions, table in raw.tables:
+                found = self._apply(operator.methodcaller("to_pylist"), raw, positions[0], "batch", table)
+                for position, row in zip(positions.tolist(), found, strict=True):
+                    rows[position] = row
+        for position, row in enumerate(rows) if self._decoders.has_own else ():
+            for name, value in row.items():
+                if value is not None and (function := self._decoders.own(name)):
+                    row[name] = self._apply(function, raw, position, name, value)
+        return rows
+
+    def _decoded(self, function: Function, raw: Raw, name: str, column: list[bytes], *, may_stack: bool = False) -> Any:
         try:
-            return function(data) if function else data
+            stacked = stack_all(function, column) if may_stack else None
+            return decode_all(function, column) if stacked is None else stacked
+        except Exception:
+            # One at a time, to name the culprit.
+            return [self._apply(function, raw, position, name, data) for position, data in enumerate(column)]
+
+    def _apply(self, function: Function, raw: Raw, position: int, name: str, data: Any) -> Any:
+        try:
+            return function(data)
         except MissingExtraError:
             raise
         except Exception as error:

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tensorway.errors import UsageError
-from tensorway.shards import index, names, tar
-from tensorway.shards.encode import Stored
-from tensorway.shards.sources import EXTENSIONS
+from tensorway.shards.codecs.encode import Stored
+from tensorway.shards.format import index, names, scan, tar
 
 
 @dataclass
@@ -45,7 +44,7 @@ def list_folder(root: Path, *, output: Path) -> Listing:
         if (other := files.setdefault(parts[1], path)) != path:
             raise UsageError(f"{other!r} and {path!r} are one member, as a suffix's case is ignored. Rename one.")
     paths = (path for files in listing.samples.values() for path in files.values())
-    if all(path.endswith((*EXTENSIONS, index.EXTENSION)) for path in paths):
+    if all(path.endswith((*scan.TAR.extensions, index.EXTENSION)) for path in paths):
         raise UsageError(
             f"{root} holds no files to pack. They are named KEY.SUFFIX, like 0001.jpg; tars are read as they are."
         )

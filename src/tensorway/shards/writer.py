@@ -3,20 +3,21 @@
 import contextlib
 import os
 import re
-import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
-from tensorway import settings
 from tensorway.errors import MissingExtraError, UsageError
-from tensorway.shards import disk, encode, index, names, sources, tar
 from tensorway.shards.arguments import check_count
+from tensorway.shards.codecs import encode
 from tensorway.shards.errors import ShardError, describe
-from tensorway.shards.tar import BLOCK
+from tensorway.shards.format import index, names, tar
+from tensorway.shards.format.tar import BLOCK
+from tensorway.shards.storage import disk
+from tensorway.shards.storage.destinations import open_destination
 from tensorway.units import MIB, parse_size
 
 MAX_NAME_BYTES = 4096
@@ -47,7 +48,7 @@ class Writer:
 
     A shard ends before the sample that would take it past `max_bytes` or `max_samples`. Nothing appears in `folder`
     until close(), which replaces all earlier shards with that prefix; a `with` block that raises leaves those as
-    they were.
+    they were. `folder` may be an fsspec URL, and `storage_options` then go to fsspec.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class Writer:
         prefix: str = "shard",
         max_bytes: float | str = "1GiB",
         max_samples: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._shard: _ShardFile | None = None
         self._is_open = self._has_failed = False
@@ -64,41 +66,20 @@ class Writer:
             raise UsageError(
                 f"The prefix {prefix!r} cannot start a file's name. Use one like 'train', of up to 200 bytes."
             )
-        if "://" in os.fspath(folder):
-            raise UsageError("Shards are written to a local folder. Upload them afterwards, with their indexes.")
         # webdataset's users write 1e9.
         whole: Any = int(max_bytes) if isinstance(max_bytes, float) and max_bytes.is_integer() else max_bytes
         self._max_bytes = check_count(parse_size(whole, name="max_bytes"), "max_bytes")
         self._max_samples = None if max_samples is None else check_count(max_samples, "max_samples")
-        self._folder, self._prefix = settings.typed_path(os.fspath(folder)).absolute(), prefix
-        self._staging = self._folder / f".{prefix}.packing"
+        self._prefix, self._written_bytes = prefix, 0
         self._plans: dict[tuple[str, ...], _Plan] = {}
         self._names: list[str] = []
-
-        with contextlib.ExitStack() as cleanup:
-            try:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                cleanup.enter_context(disk.locked(self._folder / f".{prefix}.packing.lock", wait=False))
-            except BlockingIOError:
-                raise ShardError(
-                    f"Another writer is packing {prefix!r} in {self._folder}. Wait for it, or use another prefix."
-                ) from None
-            except OSError as error:
-                raise ShardError(
-                    f"Cannot pack into {self._folder}: {error.strerror}. Name a writable folder."
-                ) from None
-            # What a killed writer left.
-            shutil.rmtree(self._staging, ignore_errors=True)
-            self._staging.mkdir()
-            cleanup.callback(shutil.rmtree, self._staging, ignore_errors=True)
-            self._flusher = cleanup.enter_context(contextlib.closing(disk.Flusher()))
-            self._cleanup = cleanup.pop_all()
+        self._folder = open_destination(os.fspath(folder), prefix, storage_options)
         self._is_open, self._process = True, os.getpid()
 
     @property
-    def paths(self) -> list[Path]:
-        """The shards so far, where they lie once the writer is closed."""
-        return [self._folder / name for name in self._names]
+    def paths(self) -> list[Any]:
+        """The shards so far, where they lie once the writer is closed: each a Path, or a URL."""
+        return [self._folder.location(name) for name in self._names]
 
     def write(self, sample: Mapping[str, Any]) -> None:
         """Adds a sample: a dict of `__key__` and values by suffix. One that is refused leaves no trace."""
@@ -149,12 +130,12 @@ class Writer:
     def close(self) -> None:
         """Puts the shards in place, flushed to disk, and removes the earlier ones with this prefix."""
         if self._has_failed:
-            raise ShardError(f"An earlier write failed, so nothing was put in {self._folder}. Pack again.")
+            raise ShardError(f"An earlier write failed, so nothing was put in {self._folder.name}. Pack again.")
         if not self._is_open:
             return
         try:
             self._finish_shard()
-            self._publish()
+            self._folder.publish(self._names)
         finally:
             self._release()
 
@@ -167,7 +148,7 @@ class Writer:
     def __del__(self) -> None:
         if self._is_open and self._process == os.getpid():
             self._release()
-            warnings.warn(f"A Writer for {self._folder} was never closed, so it wrote nothing.", stacklevel=1)
+            warnings.warn(f"A Writer for {self._folder.name} was never closed, so it wrote nothing.", stacklevel=1)
 
     def _plan(self, sample: Mapping[str, Any]) -> _Plan:
         key, members = sample[names.KEY], dict[str, _Member]()
@@ -195,54 +176,32 @@ class Writer:
     def _next_shard(self) -> "_ShardFile":
         self._finish_shard()
         self._names.append(f"{self._prefix}-{len(self._names):06d}.tar")
-        self._shard = _ShardFile(self._staging / self._names[-1], self._flusher)
+        self._shard = _ShardFile(self._folder.staging / self._names[-1], self._folder.grown)
         return self._shard
 
     def _finish_shard(self) -> None:
         if self._shard:
-            self._shard.finish()
+            self._written_bytes += self._shard.finish()
+            self._folder.finished(self._names[-1])
             self._shard = None
-
-    def _publish(self) -> None:
-        ours = re.compile(rf"{re.escape(self._prefix)}-[0-9]{{6,}}\.tar(?:{re.escape(index.EXTENSION)})?")
-        fresh = [name + extension for name in self._names for extension in ("", index.EXTENSION)]
-        self._flusher.wait()
-        old = [path for path in self._folder.iterdir() if ours.fullmatch(path.name)]
-        if old and not fresh:
-            raise UsageError(
-                f"No sample was written, so the earlier {self._prefix!r} shards in {self._folder} were kept. "
-                "Check the input, or delete them."
-            )
-        marker = sources.incomplete_marker(self._folder, self._prefix)
-        marker.touch()
-        disk.flush(self._folder)
-        # Old shards go first, so that a crash cannot leave a mix of two packings. The first stays until it is replaced,
-        # so that readers always find a shard that leads them to the marker.
-        for path in old:
-            if path.name != fresh[0]:
-                path.unlink()
-        for name in fresh:
-            (self._staging / name).replace(self._folder / name)
-        disk.flush(self._folder)
-        marker.unlink()
-        disk.flush(self._folder)
 
     def _release(self) -> None:
         self._is_open = False
-        with self._cleanup, contextlib.suppress(OSError):
+        with contextlib.closing(self._folder), contextlib.suppress(OSError):
             if self._shard:
                 self._shard.file.close()
 
 
 class _ShardFile:
-    def __init__(self, path: Path, flusher: disk.Flusher) -> None:
+    def __init__(self, path: Path, on_growth: Callable[[str], None]) -> None:
         self.size = 0
         self.keys: set[bytes] = set()
         # Buffered here instead, so that a forked child has nothing to flush.
         self.file = path.open("xb+", buffering=0)
-        self._path, self._flusher = path, flusher
-        self._index = index.Builder()
+        self._path, self._on_growth = path, on_growth
+        self._index, self._headers = index.Builder(), xxh3_64()
         self._pending: list[bytes] = []
+        self._unhashed: list[bytes] = []
         self._written = self._last_header_offset = 0
 
     def add(self, key: bytes, layout: index.Layout, fields: list[int], pieces: list[bytes], size: int) -> None:
@@ -250,23 +209,31 @@ class _ShardFile:
         self._index.add(key, layout, fields, start)
         self.keys.add(key)
         self._pending += pieces
+        self._unhashed += pieces[::3]
         self.size, self._last_header_offset = start + size, start + fields[-3] - BLOCK
         if self.size - self._written >= _WRITE_BYTES:
             if self.size // _FLUSH_BYTES != self._written // _FLUSH_BYTES:
-                self._flusher.start(self._path, only_if_idle=True)
+                self._on_growth(self._path.name)
             self._write_up_to(self.size - self.size % _WRITE_BYTES)
 
-    def finish(self) -> None:
+    def finish(self) -> int:
+        """Returns the shard's size."""
         self._pending.append(tar.END_MARKER)
         self._write_up_to(self.size + len(tar.END_MARKER))
-        self._flusher.start(self._path)
+        last = self._last_header_offset
         with self.file:
-            probe = index.probe(*(os.pread(self.file.fileno(), BLOCK, at) for at in (0, self._last_header_offset)))
-        built = self._index.finish(probe_offset=self._last_header_offset, probe=probe, tar_bytes=self._written)
+            probe = index.probe(lambda offset, size: os.pread(self.file.fileno(), size, offset), last, self._written)
+        built = self._index.finish(
+            data_bytes=self._written, probe_offset=last, probe=probe, headers=self._headers.intdigest()
+        )
         with disk.replacing(Path(f"{self._path}{index.EXTENSION}"), mtime_ns=self._path.stat().st_mtime_ns) as file:
             built.write(file)
+        return self._written
 
     def _write_up_to(self, end: int) -> None:
+        # The member's own header is the last block of what goes before its data.
+        self._headers.update(b"".join([header[-BLOCK:] for header in self._unhashed]))
+        self._unhashed.clear()
         pending, count = memoryview(b"".join(self._pending)), end - self._written
         data, self._pending, self._written = pending[:count], [bytes(pending[count:])], end
         while data:

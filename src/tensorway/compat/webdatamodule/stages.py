@@ -9,13 +9,13 @@ from typing import Any
 import webdataset  # type: ignore[import-untyped]
 
 from tensorway.errors import UsageError
-from tensorway.shards import names
-from tensorway.shards.catalog import Catalog
-from tensorway.shards.decode import Decoders
+from tensorway.shards.codecs.decode import Decoders
 from tensorway.shards.errors import SampleError, describe
-from tensorway.shards.files import LocalFile
-from tensorway.shards.reader import Reader
-from tensorway.shards.sources import check_complete
+from tensorway.shards.format import names
+from tensorway.shards.storage.catalog import Catalog
+from tensorway.shards.storage.files import LocalFile
+from tensorway.shards.storage.reader import Reader
+from tensorway.shards.storage.sources import check_complete
 
 Sample = dict[str, Any]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorway.errors import TensorwayError, UsageError
-from tensorway.shards.encode import Stored
+from tensorway.shards.codecs.encode import Stored
 from tensorway.shards.errors import describe
 from tensorway.shards.writer import Writer
 

@@ -1,0 +1,1 @@
+"""Between a field's bytes and its value, by its extension."""

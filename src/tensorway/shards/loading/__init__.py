@@ -1,0 +1,1 @@
+"""From a dataset to batches: the order, the position, the workers, and the trainers that drive them."""

@@ -1,0 +1,1 @@
+"""Where shards and their indexes lie, and how their bytes are read."""
