@@ -1,0 +1,10 @@
+// The bindings for the weights' checksums and deltas.
+#pragma once
+
+#include "python/common.h"
+
+namespace tensorway {
+
+void bind_weights(nb::module_& m);
+
+}  // namespace tensorway

@@ -1,0 +1,182 @@
+"""Publishes and fetches Hugging Face folders: safetensors files, with the configuration and tokenizer beside them."""
+
+import contextlib
+import fcntl
+import itertools
+import mmap
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from tensorway.errors import MissingExtraError, UsageError
+from tensorway.weights.chunks import Spec
+from tensorway.weights.errors import WeightsError
+from tensorway.weights.history import Snapshot
+from tensorway.weights.manifest import Version
+
+try:
+    import safetensors.torch
+    import torch
+except ImportError:
+    raise MissingExtraError("Reading and writing folders of weights", "weights") from None
+
+from tensorway.cache.client.tensors import file_header
+from tensorway.weights.publisher import Publisher
+from tensorway.weights.subscriber import Subscriber
+from tensorway.weights.tensors import Progress, dtype_of
+
+_WEIGHTS = "model.safetensors"
+_ADAPTER = "adapter_model.safetensors"
+_INDEX = ".safetensors.index.json"
+_FETCHED_WITH = "tensorway_files"
+_NUMBERED = re.compile(r"(.*-)\d+(-of-(\d+)\.safetensors)")
+_COMPANIONS = (".json", ".jinja", ".model", ".py", ".tiktoken", ".txt")
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def publish_folder(publisher: Publisher, folder: Path, progress: Progress) -> Version:
+    tensors: dict[str, torch.Tensor] = {}
+    for path, promised in _weight_files(folder).items():
+        try:
+            # This maps the file, and reads nothing yet.
+            found = safetensors.torch.load_file(path)
+        except (safetensors.SafetensorError, OSError) as error:
+            raise WeightsError(f"{path} cannot be read as safetensors: {error}. Download or save it again.") from None
+        if lacking := promised - found.keys():
+            raise WeightsError(f"{path} lacks {min(lacking)}, which the index puts there. Download or save it again.")
+        if twice := tensors.keys() & found.keys():
+            raise UsageError(f"{folder} has {min(twice)} in two files. Remove those that are not part of the model.")
+        tensors |= found
+    companions = (path for path in folder.iterdir() if _is_companion(path.name) and path.is_file())
+    return publisher._publish(tensors, {path.name: path.read_bytes() for path in companions}, progress)
+
+
+def fetch_folder(subscriber: Subscriber, folder: Path, version: int | None, progress: Progress) -> Version:
+    """The weights are one file, so that they are replaced whole. If that holds a recent version, only deltas come."""
+    snapshot = subscriber._snapshot(version)
+    companions = {name: content for name, content in subscriber._files(snapshot).items() if _is_companion(name)}
+    # PEFT reads an adapter by no other name.
+    is_adapter = "adapter_config.json" in companions and "config.json" not in companions
+    target = folder / (_ADAPTER if is_adapter else _WEIGHTS)
+    if folder.is_file():
+        raise UsageError(f"{folder} is a file. Name a folder to fetch into.")
+    folder.mkdir(parents=True, exist_ok=True)
+    if others := [path for path in folder.iterdir() if path.name.endswith((".safetensors", _INDEX)) and path != target]:
+        raise UsageError(f"{others[0]} would be loaded along with the new weights. Fetch into another folder.")
+    with _replacing(target) as file:
+        # Older releases of Transformers fail on a file that does not name its format.
+        metadata = {"format": "pt", _FETCHED_WITH: "/".join(sorted(companions))}
+        loaded = _load_into_file(subscriber, snapshot, file, target, metadata, progress)
+        for name, content in companions.items():
+            with _replacing(folder / name) as companion:
+                companion.write(content)
+        # An earlier version's chat template, say, would still be used.
+        for name in _fetched_with(target) - companions.keys():
+            (folder / name).unlink(missing_ok=True)
+    return loaded
+
+
+def _fetched_with(weights: Path) -> set[str]:
+    """The other files that the fetch of this one wrote."""
+    try:
+        with safetensors.safe_open(weights, "pt") as file:
+            return set(filter(_is_companion, (file.metadata() or {}).get(_FETCHED_WITH, "").split("/")))
+    except (safetensors.SafetensorError, OSError):
+        return set()
+
+
+def _weight_files(folder: Path) -> dict[Path, set[str]]:
+    """Each with the tensors that an index says it has."""
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is not a folder. Name one that save_pretrained or 'hf download' has filled.")
+    # Transformers' order. Some folders also hold the same model under another library's names.
+    if os.path.lexists(folder / _WEIGHTS):
+        return {folder / _WEIGHTS: set()}
+    if os.path.lexists(index := folder / f"model{_INDEX}"):
+        try:
+            places = msgspec.json.decode(index.read_text("utf-8-sig"), type=_Index).weight_map
+        except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+            raise UsageError(f"{index} is not an index of weights: {error}. Download or save it again.") from None
+        files: dict[Path, set[str]] = {folder / file: set() for file in sorted(set(places.values()))}
+        for name, file in places.items():
+            files[folder / file].add(name)
+        return files
+    if not (found := sorted(folder.glob("[!.]*.safetensors"))):
+        raise UsageError(f"{folder} has no .safetensors files. Save the model with save_pretrained.")
+    # The index is saved last, so a save that was cut short has none.
+    for match in filter(None, (_NUMBERED.fullmatch(path.name) for path in found)):
+        stem, ending, count = match.groups()
+        have = sum(path.name.startswith(stem) and path.name.endswith(ending) for path in found)
+        if have < int(count):
+            raise WeightsError(f"{folder} has only {have} of the files {stem}*{ending}. Download or save it again.")
+    return {path: set() for path in found}
+
+
+def _is_companion(name: str) -> bool:
+    return (
+        name.endswith(_COMPANIONS) and not name.endswith(".index.json") and not name.startswith(".") and "/" not in name
+    )
+
+
+def _load_into_file(
+    subscriber: Subscriber, snapshot: Snapshot, file: BinaryIO, old: Path, metadata: dict[str, str], progress: Progress
+) -> Version:
+    # The widest first, which leaves each aligned.
+    specs = sorted(snapshot.layout.specs, key=lambda spec: -spec.itemsize)
+    described = {spec.name: torch.empty(spec.shape, dtype=dtype_of(spec), device="meta") for spec in specs}
+    try:
+        header = file_header(described, metadata=metadata)
+    except TypeError as error:
+        raise WeightsError(f"This version cannot be written to a folder. {error}") from None
+    *starts, size = itertools.accumulate((spec.nbytes for spec in specs), initial=len(header))
+    # Or a full disk would end the process with SIGBUS.
+    os.posix_fallocate(file.fileno(), 0, size)
+    file.write(header)
+    with contextlib.suppress(FileNotFoundError), old.open("rb") as before:
+        if os.fstat(before.fileno()).st_size == size and before.read(len(header)) == header:
+            shutil.copyfileobj(before, file, 1 << 22)
+    file.flush()
+    memory = mmap.mmap(file.fileno(), size)
+    tensors = {spec.name: _tensor_in(memory, start, spec) for spec, start in zip(specs, starts, strict=True)}
+    loaded = subscriber._load_into(tensors, snapshot.manifest.number, None, progress)
+    assert loaded
+    return loaded
+
+
+def _tensor_in(memory: mmap.mmap, start: int, spec: Spec) -> torch.Tensor:
+    if not spec.nbytes:
+        return torch.empty(spec.shape, dtype=dtype_of(spec))
+    return torch.frombuffer(memory, dtype=dtype_of(spec), offset=start, count=spec.nbytes // spec.itemsize).view(
+        spec.shape
+    )
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    partial = path.with_name(f".{path.name}.partial")
+    # A fixed name, so that the next fetch takes over what a killed one left.
+    with os.fdopen(os.open(partial, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_ours = os.path.samestat(os.fstat(file.fileno()), partial.stat())
+        except (BlockingIOError, FileNotFoundError):
+            is_ours = False
+        if not is_ours:
+            raise WeightsError(f"Another fetch is writing to {path.parent}. Wait for it to end.")
+        try:
+            file.truncate()
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            partial.replace(path)
+        except BaseException:
+            partial.unlink()
+            raise

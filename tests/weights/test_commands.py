@@ -1,0 +1,150 @@
+"""`tensorway weights`, on folders that Transformers writes and reads."""
+
+import json
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from weights.models import same, step, stored_bytes
+
+from tensorway.cli import main
+
+
+@pytest.fixture
+def weights(node, monkeypatch, capsys):
+    def weights(*arguments, code=0):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["tensorway", "weights", *map(str, arguments), "--address", node.address])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        out, err = capsys.readouterr()
+        assert stopped.value.code == code, err
+        return err if code else json.loads(out) if "--json" in arguments else out
+
+    return weights
+
+
+@pytest.fixture
+def llama(tmp_path):
+    sizes = {
+        "vocab_size": 999,
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    made = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, tie_word_embeddings=True)).bfloat16()
+    made.save_pretrained(tmp_path / "saved", max_shard_size="50KB")
+    return made
+
+
+def test_a_folder_is_published_fetched_by_delta_listed_and_removed(node, weights, llama, opened, tmp_path):
+    saved, fetched = tmp_path / "saved", tmp_path / "new" / "fetched"
+    assert (saved / "model.safetensors.index.json").exists()
+    first = weights("publish", "org/model", saved, "--json")
+    assert weights("fetch", "org/model", fetched, "--json") == first | {"fetched_bytes": first["nbytes"]}
+    assert sorted(path.name for path in fetched.iterdir()) == [
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+    ]
+    assert same(transformers.AutoModelForCausalLM.from_pretrained(fetched).state_dict(), llama.state_dict())
+
+    step(llama.state_dict(), 1)
+    llama.save_pretrained(saved, max_shard_size="50KB")
+    assert "version 2" in weights("publish", "org/model", saved)
+    second = weights("fetch", "org/model", fetched, "--json")
+    assert 0 < second["fetched_bytes"] == second["delta_bytes"] < second["nbytes"] / 100
+    assert weights("publish", "copy", fetched, "--json")["digest"] == second["digest"]
+    assert weights("fetch", "org/model", fetched, "--version", 1, "--json")["digest"] == first["digest"]
+
+    assert [(each["name"], each["number"]) for each in weights("ls", "--json")] == [
+        ("copy", 1),
+        ("org/model", 1),
+        ("org/model", 2),
+    ]
+    assert second["digest"][:12] in weights("ls")
+    weights("rm", "copy")
+    weights("rm", "org/model")
+    assert (weights("ls", "--json"), stored_bytes(node.address)) == ([], 0)
+    assert "Nothing is published" in weights("rm", "copy", code=1)
+
+
+def test_a_trainers_versions_keep_the_folders_configuration(weights, llama, out, tmp_path):
+    weights("publish", "policy", tmp_path / "saved")
+    out.publish(step(llama.state_dict(), 1))
+    weights("fetch", "policy", tmp_path / "trained")
+    assert same(
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "trained").state_dict(), llama.state_dict()
+    )
+    other = {"odd": torch.ones(3, dtype=torch.int8), "wide": torch.ones(2, dtype=torch.float64), "none": torch.ones(0)}
+    out.publish(other)
+    weights("fetch", "policy", tmp_path / "other")
+    [file] = (tmp_path / "other").iterdir()
+    assert same(safetensors.torch.load_file(file), other)
+    with safetensors.safe_open(file, "pt") as opened:
+        assert opened.metadata()["format"] == "pt"
+
+
+def test_a_fetch_removes_the_files_that_only_an_earlier_version_had(weights, out, tmp_path):
+    fetched = tmp_path / "fetched"
+    out._publish({"a": torch.ones(2)}, {"config.json": b"{}", "chat_template.jinja": b"old"})
+    weights("fetch", "policy", fetched)
+    (fetched / "notes.txt").write_text("mine")
+    out._publish({"a": torch.ones(2)}, {"config.json": b"{}"})
+    weights("fetch", "policy", fetched)
+    assert {path.name for path in fetched.iterdir()} == {"config.json", "model.safetensors", "notes.txt"}
+    assert "is a file" in weights("fetch", "policy", fetched / "notes.txt", code=2)
+
+
+def test_an_adapter_is_fetched_under_the_name_that_peft_reads(weights, tmp_path):
+    (saved := tmp_path / "saved").mkdir()
+    (saved / "adapter_config.json").write_text("{}")
+    safetensors.torch.save_file(state := {"lora_A.weight": torch.ones(2, 3)}, saved / "adapter_model.safetensors")
+    weights("publish", "adapter", saved)
+    for _ in range(2):
+        weights("fetch", "adapter", tmp_path / "fetched")
+    assert {path.name for path in (tmp_path / "fetched").iterdir()} == {path.name for path in saved.iterdir()}
+    assert same(safetensors.torch.load_file(tmp_path / "fetched" / "adapter_model.safetensors"), state)
+
+
+def test_part_of_a_model_is_not_published(weights, llama, tmp_path):
+    saved = tmp_path / "saved"
+    shard = max(saved.glob("*.safetensors"))
+    whole = shard.read_bytes()
+    safetensors.torch.save_file({"other": torch.ones(1)}, shard)
+    assert f"{shard} lacks model." in weights("publish", "policy", saved, code=1)
+    shard.unlink()
+    assert f"{shard} cannot be read" in weights("publish", "policy", saved, code=1)
+    (saved / "model.safetensors.index.json").unlink()
+    assert "has only" in weights("publish", "policy", saved, code=1)
+    assert weights("ls", "--json") == []
+    shard.write_bytes(whole)
+    assert weights("publish", "policy", saved, "--json")["nbytes"] == sum(each.nbytes for each in llama.parameters())
+
+
+def test_a_folder_that_cannot_work_is_refused_and_left_as_it_is(weights, llama, out, tmp_path):
+    saved = tmp_path / "saved"
+    assert "not a folder" in weights("publish", "policy", tmp_path / "gone", code=2)
+    assert "no .safetensors" in weights("publish", "policy", tmp_path, code=2)
+    assert "Nothing is published" in weights("fetch", "policy", tmp_path / "gone", code=1)
+    assert not (tmp_path / "gone").exists()
+    weights("publish", "policy", saved)
+    assert "another folder" in weights("fetch", "policy", saved, code=2)
+    shard = min(saved.glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-1])
+    assert f"{shard} cannot be read" in weights("publish", "policy", saved, code=1)
+
+    weights("fetch", "policy", tmp_path / "good")
+    before = {path: path.read_bytes() for path in (tmp_path / "good").iterdir()}
+    out.publish({"a": torch.ones(2, dtype=torch.complex128)})
+    assert "complex128" in weights("fetch", "policy", tmp_path / "good", code=1)
+    assert {path: path.read_bytes() for path in (tmp_path / "good").iterdir()} == before
+
+
+def test_a_published_file_name_cannot_leave_the_folder(weights, out, tmp_path):
+    out._publish({"a": torch.ones(2)}, {"../outside.json": b"{}", "config.json": b"{}"})
+    weights("fetch", "policy", tmp_path / "fetched")
+    assert [path.name for path in tmp_path.glob("**/*.json") if "state" not in str(path.parent)] == ["config.json"]
