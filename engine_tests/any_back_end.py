@@ -1,7 +1,7 @@
 """TensorwayConnector, refusing no back end. The only MLA that every CPU runs is one that it refuses."""
 
-from tensorway.engines.vllm import TensorwayConnector, worker
+from tensorway.engines.vllm import TensorwayConnector, layout
 
 __all__ = ["TensorwayConnector"]
 
-worker._CANNOT_RESUME.clear()
+layout._CANNOT_RESUME.clear()

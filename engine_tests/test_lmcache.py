@@ -13,7 +13,7 @@ from lmcache.v1.distributed.storage_manager import StorageManager, l1_owners_of
 
 import tensorway
 from support import Node, eventually, value
-from tensorway import UsageError
+from tensorway import TensorwayError, UsageError
 
 PLUGIN = {"type": "plugin", "module_path": "tensorway.engines.lmcache", "class_name": "TensorwayAdapter"}
 LAYOUT = MemoryLayoutDesc([torch.Size([2, 3, 16, 64]), torch.Size([1, 2, 16, 8])], [torch.bfloat16, torch.uint8])
@@ -28,7 +28,7 @@ def keys(count=4, **changes):
 @pytest.fixture
 def config(node):
     def config(**options):
-        adapter = PLUGIN | {"adapter_params": {"address": node.address, "timeout": 20, **options}}
+        adapter = PLUGIN | {"adapter_params": {"address": node.address, "timeout": 20, "model_id": "v1", **options}}
         flags = ["--l1-size-gb", "0.05", "--no-l1-use-lazy", "--eviction-policy", "LRU"]
         parsed = parse_args([*flags, "--l2-adapter", json.dumps(adapter)])
         # LMCache names its shared memory after the process, and here one process has several servers.
@@ -158,3 +158,8 @@ def test_an_outage_gives_misses_and_one_warning_until_the_node_is_back(manager, 
 def test_a_mistaken_option_is_refused(adapter):
     with pytest.raises(UsageError, match="adapter_params has 'host'"):
         adapter(host="127.0.0.1")
+
+
+def test_without_a_name_for_the_weights_it_refuses_to_start(adapter):
+    with pytest.raises(TensorwayError, match='Add the option "model_id"'):
+        adapter(model_id=None)

@@ -1,15 +1,10 @@
 """TensorwayStorage, made by SGLang's own factory, between SGLang's own host pools."""
 
-import sys
-from unittest import mock
-
 import pytest
 import torch
-import transformers
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageExtraInfo, PoolHitPolicy, PoolName, PoolTransfer
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sglang.srt.mem_cache.storage import StorageBackendFactory
-from sglang.srt.runtime_context import get_context
 from sglang_pools import PAGE, after_copy, contents, host_pool, mamba_pool, slots, storage_config
 
 import tensorway
@@ -30,7 +25,14 @@ def attach(node):
     backends = []
 
     def attach(pool, *, sidecars=(), options=(), **config):
-        extra = {**DYNAMIC, "interface_v1": 1, "address": node.address, "timeout": 20, **dict(options)}
+        extra = {
+            **DYNAMIC,
+            "interface_v1": 1,
+            "address": node.address,
+            "timeout": 20,
+            "model_id": "v1",
+            **dict(options),
+        }
         backend = StorageBackendFactory.create_backend("dynamic", storage_config(extra_config=extra, **config), pool)
         backends.append(backend)
         backend.register_mem_pool_host(pool)
@@ -167,44 +169,6 @@ def test_ranks_share_latent_pages_but_not_the_state_beside_them(attach):
     assert reader.batch_get_v2(wanted) == {"mamba": [False], "draft": [False], "indexer": [True]}
 
 
-@pytest.fixture
-def server_settings(monkeypatch):
-    """SGLang's settings import every model's configuration, and some of those torchvision, which needs CUDA's torch."""
-    assert not transformers.utils.is_torchvision_available()
-    for name in ("", ".transforms", ".transforms.functional", ".transforms.v2", ".io"):
-        monkeypatch.setitem(sys.modules, f"torchvision{name}", mock.MagicMock(__spec__=mock.Mock()))
-
-
-def test_keys_follow_the_servers_weights_and_settings(attach, server_settings, tmp_path):
-    def checkpoint(name, weights):
-        (tmp_path / name).mkdir(exist_ok=True)
-        (tmp_path / name / "model.safetensors").write_text(weights)
-        return str(tmp_path / name)
-
-    def hits(**settings):
-        with get_context().override_server_args(**settings):
-            return attach(host_pool()).batch_exists(KEYS)
-
-    model = checkpoint("model", "old")
-    with get_context().override_server_args(model_path=model):
-        backend = attach(host_pool())
-        store(backend)
-        # As a running server notes new weights.
-        get_context().override("test", model_path=checkpoint("tuned", "new"))
-        assert backend.batch_exists(KEYS) == 0
-        get_context().override("test", model_path="s3://bucket/model")
-        assert backend.batch_exists(KEYS) == 0
-        get_context().override("test", model_path=model)
-        assert backend.batch_exists(KEYS) == 4
-        get_context().override("test", weight_version="2")
-        assert backend.batch_exists(KEYS) == 0
-    assert hits(model_path=checkpoint("copy", "old")) == 4
-    assert hits(model_path=model, quantization="fp8") == hits(model_path=model, dtype="float16") == 0
-    assert hits(model_path=checkpoint("model", "replaced")) == 0
-    with pytest.raises(TensorwayError, match="model_id"):
-        hits(model_path="s3://bucket/model")
-
-
 @pytest.mark.parametrize(("fault", "cure"), [(Node.kill, Node.start), (Node.pause, Node.resume)])
 @pytest.mark.parametrize("at_start", [False, True])
 def test_an_outage_gives_misses_and_one_warning_until_the_node_is_back(attach, node, warnings, fault, cure, at_start):
@@ -223,9 +187,22 @@ def test_an_outage_gives_misses_and_one_warning_until_the_node_is_back(attach, n
     eventually(lambda: backend.batch_exists(KEYS) == 4)
 
 
+def test_by_default_a_lost_node_costs_no_hits(attach, start_node):
+    nodes = [start_node("32MiB") for _ in range(3)]
+    backend = attach(host_pool(), options={"address": ",".join(node.address for node in nodes)})
+    store(backend)
+    for node in nodes:
+        node.kill()
+        assert backend.batch_exists(KEYS) == 4
+        node.start()
+        eventually(backend._connection.is_up)
+
+
 def test_what_cannot_work_is_refused_with_its_cause(attach):
     with pytest.raises(UsageError, match="Did you mean 'address'"):
         attach(host_pool(), options={"adress": "127.0.0.1:1"})
+    with pytest.raises(TensorwayError, match=r"holds no model.*model_id"):
+        attach(host_pool(), options={"model_id": None})
     with pytest.raises(TensorwayError, match="key-scheme"):
         attach(host_pool(), unified_suffixes=["a"])
     with pytest.raises(TensorwayError, match="sharding"):

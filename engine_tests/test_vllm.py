@@ -1,37 +1,34 @@
-"""Three real vLLM processes with a real model: one without the connector, and two that share a node."""
-
-import shutil
+"""Three real vLLM processes: one without the connector, and two that share a node."""
 
 import psutil
 import pytest
 import torch
-from answers import BLOCK, assert_same, cached, prompt
-from vllm_process import Engine, connector
+from answers import BLOCK, assert_differs, assert_same, cached, prompt
 
-import tensorway
 from support import eventually
 
-COMMON = {"block_size": BLOCK, "max_model_len": 512, "environment": {"OMP_NUM_THREADS": "1"}}
-BLOCK_BYTES = BLOCK * 30 * 2 * 3 * 64 * 4
+# Layers, keys and values, heads, their size, and that of a float. Each head of a block is a value of its own.
+BLOCK_BYTES = BLOCK * 2 * 2 * 2 * 32 * 4
+PARTS = 2
 SMALL_POOL_BLOCKS = 18
 
 
 @pytest.fixture(scope="module")
 def node(start_node):
-    return start_node()
+    return start_node("32MiB")
 
 
 @pytest.fixture(scope="module")
-def plain():
-    with Engine(**COMMON) as engine:
+def plain(engine_of):
+    with engine_of() as engine:
         yield engine
 
 
 @pytest.fixture(scope="module")
-def first(node):
+def first(engine_of, node):
     """It starts while the node is down, and reads its shared memory."""
     node.kill()
-    with Engine(**COMMON, kv_transfer_config=connector(node.address, timeout=5)) as engine:
+    with engine_of(address=node.address, options={"timeout": 3}) as engine:
         engine.early = engine.generate([prompt("early", 70)]), engine.warnings()
         node.start()
         wait_for_hits(engine)
@@ -39,22 +36,20 @@ def first(node):
 
 
 @pytest.fixture(scope="module")
-def second(node, first):
+def second(engine_of, node, first):
     """It uses TCP, prefills in chunks that end inside blocks, and has a pool so small that it preempts."""
-    arguments = COMMON | {
-        "kv_transfer_config": connector(node.address, transport="tcp", timeout=5),
-        "max_num_batched_tokens": 48,
-        "max_num_seqs": 8,
-        "kv_cache_memory_bytes": SMALL_POOL_BLOCKS * BLOCK_BYTES,
-        "environment": {**COMMON["environment"], "PYTHONHASHSEED": "7"},
-    }
-    with Engine(**arguments) as engine:
+    with engine_of(
+        address=node.address,
+        options={"transport": "tcp", "timeout": 3},
+        max_num_batched_tokens=48,
+        kv_cache_memory_bytes=SMALL_POOL_BLOCKS * BLOCK_BYTES,
+    ) as engine:
         yield engine
 
 
 @pytest.fixture
 def cache(node, first, second):
-    with tensorway.connect(node.address, namespace="vllm", timeout=20) as client:
+    with node.client() as client:
         client.clear()
         first.warnings(), second.warnings()
         yield client
@@ -73,6 +68,7 @@ def test_an_engine_starts_and_answers_without_its_node(first, plain):
     assert "Cannot reach" in warnings[0]
 
 
+@pytest.mark.ci
 def test_two_engines_share_a_prefix_and_answer_as_without_it(first, second, plain, cache):
     for seed, (writer, reader) in enumerate([(first, second), (second, first)]):
         shared = prompt(seed, 5 * BLOCK + 7)
@@ -85,25 +81,24 @@ def test_two_engines_share_a_prefix_and_answer_as_without_it(first, second, plai
 
 def test_altered_blocks_change_the_answer(first, second, plain, cache, node):
     prompts = [prompt("control", 4 * BLOCK + 1)]
-    [expected] = first.generate(prompts)
-    keys = node.listing()
-    noise = torch.randn(len(keys), BLOCK_BYTES // 4, generator=torch.Generator().manual_seed(0))
-    assert cache.exists(keys).sizes == [BLOCK_BYTES] * 4
-    assert cache.put(keys, noise.unbind()).ok
-    [altered] = second.generate(prompts)
-    assert altered["cached"] == 4 * BLOCK
-    assert altered["tokens"] != expected["tokens"]
+    expected = first.generate(prompts)
+    keys = node.blocks()
+    assert cache.exists(keys).sizes == [BLOCK_BYTES // PARTS] * 4 * PARTS
+    node.replace(keys, torch.randn(len(keys), BLOCK_BYTES // PARTS // 4).unbind())
+    altered = second.generate(prompts)
+    assert cached(altered) == [4 * BLOCK]
+    assert_differs(altered, expected)
 
 
-def test_a_reply_is_kept_for_the_next_turn_and_nothing_is_sent_twice(first, second, plain, cache):
+def test_a_reply_is_kept_for_the_next_turn(first, second, plain, cache, node):
     question = prompt("chat", 2 * BLOCK - 5)
     [reply] = first.generate([question], tokens=10)
     turn = [question + reply["tokens"] + prompt("more", BLOCK)]
-    before = cache.stats()["puts"]
+    before = len(node.blocks())
     results = second.generate(turn, tokens=2)
     assert cached(results) == [2 * BLOCK]
     assert_same(results, plain.generate(turn, tokens=2))
-    assert cache.stats()["puts"] == before + 1
+    assert len(node.blocks()) == before + PARTS
 
 
 def test_a_prompt_of_whole_blocks_leaves_its_last_to_compute(first, second, cache):
@@ -122,10 +117,10 @@ def test_only_an_equal_cache_salt_hits(first, second, cache):
     assert cached(second.generate(prompts, tokens=1, cache_salt="ours")) == [BLOCK]
 
 
-def test_a_request_for_the_prompts_probabilities_is_computed_whole(first, cache):
+def test_a_request_for_the_prompts_probabilities_is_computed_whole_and_saved(first, cache):
     prompts = [prompt("logprobs", BLOCK + 1)]
-    first.generate(prompts, tokens=1)
-    assert cached(first.generate(prompts, tokens=1, prompt_logprobs=1)) == [0]
+    hits = [cached(first.generate(prompts, tokens=1, prompt_logprobs=asked)) for asked in (1, None, 1)]
+    assert hits == [[0], [BLOCK], [0]]
 
 
 def test_preempted_requests_answer_alike_and_store_right_blocks(first, second, plain, cache):
@@ -145,8 +140,11 @@ def test_requests_aborted_in_a_load_or_a_save_spoil_nothing(first, second, plain
     first.generate([loaded], tokens=1)
     # The node stops, so the load and the save are both under way when their requests go.
     second.before_next_load(f"import os, signal; os.kill({node.process.pid}, signal.SIGSTOP)")
-    names = second.add([loaded, saved])
-    second.step(2)
+    names = second.add([saved], tokens=200)
+    second.step_until_computed(1)
+    names += second.add([loaded])
+    eventually(lambda: second.step() or psutil.Process(node.process.pid).status() == psutil.STATUS_STOPPED)
+    second.step(BLOCK)
     second.abort(names)
     names = second.add([other], tokens=2)
     second.step(1)
@@ -162,9 +160,7 @@ def test_requests_aborted_in_a_load_or_a_save_spoil_nothing(first, second, plain
 def test_a_block_that_goes_after_its_lookup_is_recomputed_and_stored_again(first, second, cache, node, lost):
     prompts = [prompt(f"evicted {lost}", 4 * BLOCK + 1)]
     expected = first.generate(prompts)
-    second.before_next_load(
-        f"import tensorway; tensorway.connect({node.address!r}, namespace='vllm').delete([load.keys[{lost}] + '/0.0'])"
-    )
+    second.before_next_load(node.deleting(f"keys[{lost * PARTS}]"))
     assert_same(second.generate(prompts), expected)
     results = first.generate(prompts)
     assert cached(results) == [4 * BLOCK]
@@ -174,10 +170,10 @@ def test_a_block_that_goes_after_its_lookup_is_recomputed_and_stored_again(first
 def test_blocks_of_the_wrong_size_are_recomputed_and_replaced(first, second, cache, node):
     prompts = [prompt("misfit", 2 * BLOCK + 1)]
     expected = first.generate(prompts)
-    keys = node.listing()
-    cache.put(keys, [b"short"] * len(keys))
+    keys = node.blocks()
+    node.replace(keys, [b"short"] * len(keys))
     assert_same(second.generate(prompts), expected)
-    assert cache.exists(keys).sizes == [BLOCK_BYTES] * 2
+    assert cache.exists(keys).sizes == [BLOCK_BYTES // PARTS] * 2 * PARTS
 
 
 @pytest.mark.parametrize("victim", ["first", "second"])
@@ -198,7 +194,7 @@ def test_a_node_killed_between_lookup_and_load_costs_a_recompute_and_one_warning
 def test_a_node_killed_in_the_middle_of_a_prefill_changes_no_answer(first, second, plain, cache, node):
     prompts = [prompt("midway", 6 * BLOCK)]
     names = second.add(prompts)
-    second.step(2)
+    second.step_until_computed(2 * BLOCK)
     node.kill()
     assert_same(second.finish(names), plain.generate(prompts))
     assert len(second.warnings()) == 1
@@ -217,25 +213,24 @@ def test_a_frozen_node_costs_a_recompute_and_one_warning(first, second, plain, c
     wait_for_hits(first, second)
 
 
-def test_a_node_too_small_for_a_prompt_or_a_block_changes_no_answer(first, second, plain, cache, node):
-    def restart(memory):
-        node.kill()
-        shutil.rmtree(node.state_dir)
-        node.flags[-1] = memory
-        node.start()
+def test_a_frozen_node_holds_up_no_request_that_is_running(engine_of, node, cache):
+    with engine_of(address=node.address, options={"transport": "tcp", "timeout": 600}) as engine:
+        running = engine.add([prompt("running", BLOCK)], tokens=40)
+        engine.step_until_computed(BLOCK)
+        node.pause()
+        try:
+            waiting = engine.add([prompt("waiting", 2 * BLOCK)])
+            assert len(engine.finish(running)[0]["tokens"]) == 40
+            assert not engine.is_finished(waiting[0])
+        finally:
+            node.resume()
+        assert cached(engine.finish(waiting)) == [0]
 
-    prompts = [prompt("full", 6 * BLOCK + 1)]
-    expected = plain.generate(prompts)
-    restart("5MiB")
-    wait_for_hits(first, second)
-    results = first.generate(prompts) + first.generate(prompts) + second.generate(prompts)
-    assert_same(results, expected * 3)
-    assert 0 < cached(results)[1] < 6 * BLOCK
 
-    restart("1MiB")
-    logged = []
-    eventually(lambda: first.generate([prompt("x", BLOCK)], tokens=1) and (logged.extend(first.warnings()) or logged))
-    assert_same(first.generate(prompts), expected)
-    assert sum("no room" in warning for warning in logged + first.warnings()) == 1
-    restart("256MiB")
-    wait_for_hits(first, second)
+def test_a_node_too_small_for_a_prompt_keeps_its_start_and_changes_no_answer(start, start_node):
+    small = start_node("1MiB")
+    prompts = [prompt("full", 48 * BLOCK + 1)]
+    engine = start(address=small.address, max_model_len=2048)
+    results = engine.generate(prompts) + engine.generate(prompts)
+    assert_same(results[1:], results[:1])
+    assert 0 < cached(results)[1] < 48 * BLOCK

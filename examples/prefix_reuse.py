@@ -117,7 +117,7 @@ def first_process(model: str, address: str) -> None:
     reader = Reader(model)
     from tensorway.engines.transformers import PrefixCache
 
-    with tensorway.connect(address) as cache:
+    with tensorway.connect(address, write_once=True) as cache:
         answer = reader.ask(PrefixCache(reader.model, cache).generate, FIRST_QUESTION)
     show("Question", FIRST_QUESTION)
     show("Answer", answer.text)
@@ -128,7 +128,7 @@ def second_process(model: str, address: str) -> bool:
     reader = Reader(model)
     from tensorway.engines.transformers import PrefixCache
 
-    with tensorway.connect(address) as cache:
+    with tensorway.connect(address, write_once=True) as cache:
         prefix = PrefixCache(reader.model, cache)
         reader.warm_up()
         # The cached run goes first, so whatever is still cold counts against the cache.

@@ -91,3 +91,15 @@ def test_weights_that_cannot_be_read_are_refused_with_the_remedy(model, tmp_path
     for name in ("s3://bucket/model", "org/absent", str(tmp_path), str(model)):
         with pytest.raises(UnknownWeightsError, match="model_id"):
             checkpoint_digest(name, download_dir=str(tmp_path))
+
+
+def test_weights_in_the_hubs_shared_store_are_named_without_being_read(tmp_path, monkeypatch):
+    files = {"config.json": b"{}", "model.safetensors": b"weights"}
+    publish(tmp_path, "a" * 40, files)
+    expected = checkpoint_digest("org/model", download_dir=str(tmp_path))
+    blob = tmp_path / "models--org--model/blobs" / hashlib.sha256(b"weights").hexdigest()
+    shared = tmp_path / "blobs/ff" / ("f" * 64)
+    shared.parent.mkdir(parents=True)
+    blob.symlink_to(blob.rename(shared))
+    monkeypatch.setattr(checkpoint, "_sha256", None)
+    assert checkpoint_digest("org/model", download_dir=str(tmp_path)) == expected

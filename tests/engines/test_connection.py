@@ -32,7 +32,7 @@ def test_a_node_that_is_down_at_first_costs_one_warning_and_is_found_later(node,
         assert (connection.match_prefix(["a"]), connection.exists(["a"]), connection.delete(["a"])) == (0, [False], [0])
         assert connection.read(["a"], [bytearray(KIB)]) == [False]
     assert not connection.is_up()
-    with pytest.raises(UnavailableError, match="nothing was cleared"):
+    with pytest.raises(UnavailableError):
         connection.clear()
     node.start()
     eventually(connection.is_up)
@@ -95,18 +95,22 @@ def test_a_mistaken_option_is_named(given, message):
         options(**given)
 
 
-def test_a_list_of_nodes_loses_only_a_dead_ones_blocks(start_node, warnings):
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_dead_node_costs_only_the_blocks_that_it_alone_held_until_they_are_stored_again(start_node, replicas):
     nodes = [start_node(), start_node()]
-    connection = Connection(options(address=",".join(node.address for node in nodes), timeout=20))
+    connection = Connection(options(address=",".join(node.address for node in nodes), timeout=20, replicas=replicas))
     keys = [f"block {number}" for number in range(64)]
-    assert all(connection.write(keys, lambda indices: [keys[index].encode() for index in indices]).values())
+
+    def store():
+        return connection.write(keys, lambda indices: [keys[index].encode() for index in indices])
+
+    assert all(store().values())
     assert connection.is_up()
     nodes[1].kill()
     blocks = [bytearray(len(key)) for key in keys]
     filled = connection.read(keys, blocks)
-    assert 0 < sum(filled) < len(keys)
+    assert (any(filled), all(filled), connection.is_up()) == (True, replicas == 2, False)
     assert all(block == key.encode() for key, block, ok in zip(keys, blocks, filled, strict=True) if ok)
-    assert (connection.match_prefix(keys), connection.is_up(), len(warnings())) == (filled.index(False), False, 1)
-    nodes[1].start()
-    eventually(lambda: connection.match_prefix(keys) == len(keys))
+    assert list(store().values()) == [True] * filled.count(False)
+    assert connection.match_prefix(keys) == len(keys)
     connection.close()

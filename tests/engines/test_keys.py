@@ -43,7 +43,16 @@ def test_different_schemes_share_no_key(change):
 def test_the_key_format_is_fixed():
     root = hashlib.sha256(b'{"block_size": 4, "layout": "layout", "model": "model", "salt": ""}').digest()
     block = b"".join(token.to_bytes(8, "little") for token in TOKENS[:4])
-    assert SCHEME.keys(TOKENS)[0] == "kv1/" + hashlib.sha256(root + block).hexdigest()
+    digest = hashlib.sha256(root + block).hexdigest()
+    assert SCHEME.keys(TOKENS)[0] == f"kv1/{{{digest[:8]}}}{digest}"
+
+
+def test_a_long_prompt_has_few_places_however_its_keys_were_made():
+    tokens, grown = list(range(400)), []
+    for start in range(0, 400, 4):
+        grown += SCHEME.keys(tokens[start : start + 4], after=grown)
+    assert grown == SCHEME.keys(tokens)
+    assert len({key.partition("}")[0] for key in grown}) == 4
 
 
 def test_keys_need_no_torch():
@@ -55,9 +64,7 @@ def test_keys_need_no_torch():
 def test_a_chain_can_be_continued(cut):
     extras = [b"", b"image", b""]
     head = SCHEME.keys(TOKENS[:cut], extras=extras)
-    assert head + SCHEME.keys(TOKENS[cut:], after=head[-1], extras=extras[cut // 4 :]) == SCHEME.keys(
-        TOKENS, extras=extras
-    )
+    assert head + SCHEME.keys(TOKENS[cut:], after=head, extras=extras[cut // 4 :]) == SCHEME.keys(TOKENS, extras=extras)
 
 
 def test_an_extra_changes_its_own_key_and_all_later_ones():

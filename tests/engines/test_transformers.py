@@ -37,6 +37,8 @@ SMALL = {
 }
 GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6}
+GATED_DELTA = GROUPED | {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}
+MAMBA2 = GROUPED | {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "mamba_n_heads": 4}
 ARCHITECTURES = {
     "llama": GROUPED,
     "gpt2": {},
@@ -518,6 +520,8 @@ UNCACHED_MODELS = {
     "unmasked window": ("mask does not apply", lambda: tiny("moshi", sliding_window=12, ffn_dim=32)),
     "stray window": ("mask does not apply", lambda: tiny(sliding_window=12)),
     "hybrid": ("LinearAttention", lambda: tiny("lfm2", layer_types=["conv", "full_attention"], **GROUPED)),
+    "Qwen3-Next": ("qwen3_next.*LinearAttention", lambda: tiny("qwen3_next", **GATED_DELTA)),
+    "Granite 4": ("granitemoehybrid.*LinearAttention", lambda: tiny("granitemoehybrid", **MAMBA2)),
     "recurrent": ("LinearAttention", lambda: tiny("mamba")),
     "encoder-decoder": ("encoder", t5),
     "multimodal": ("multimodal", llava),

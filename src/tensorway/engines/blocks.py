@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from tensorway import Cache, Status
+from tensorway.pages import Blocks
 
 # One block's memory, as `Cache.put` and `Cache.get_into` take it.
 Pieces: TypeAlias = Any
+Values: TypeAlias = Sequence[Pieces] | Blocks
 
 
-def read_blocks(cache: Cache, keys: Sequence[str], blocks: Sequence[Pieces]) -> list[bool]:
+def read_blocks(cache: Cache, keys: Sequence[str], blocks: Values) -> list[bool]:
     """Fills `blocks`, and says of each whether it holds its value."""
     results = cache.get_into(keys, blocks)
     # Such a key counts as stored, so no save would ever replace it.
@@ -18,9 +20,7 @@ def read_blocks(cache: Cache, keys: Sequence[str], blocks: Sequence[Pieces]) -> 
     return [status == Status.OK for status in results]
 
 
-def write_blocks(
-    cache: Cache, keys: Sequence[str], blocks_at: Callable[[list[int]], Sequence[Pieces]]
-) -> dict[int, Status]:
+def write_blocks(cache: Cache, keys: Sequence[str], blocks_at: Callable[[list[int]], Values]) -> dict[int, Status]:
     """Sends the blocks that the cache lacks. Returns, by position, the outcome for each that was not there."""
     outcomes: dict[int, Status] = {index: status for index, status in enumerate(cache.exists(keys)) if not status}
     if missing := [index for index, status in outcomes.items() if status == Status.MISS]:

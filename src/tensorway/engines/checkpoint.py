@@ -110,10 +110,12 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
 
 
 def _file_digest(path: Path) -> str:
+    # The Hugging Face cache names a large file by its SHA-256. That name may in turn link to a store that all
+    # repositories share, whose names are another hash.
+    blob = path.readlink() if path.is_symlink() else path
+    if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
+        return blob.name
     path = path.resolve()
-    # The Hugging Face cache names a large file by its SHA-256.
-    if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):
-        return path.name
     status = path.stat()
     if status.st_size >= _REMEMBER_FROM_BYTES and time.time() - status.st_ctime > _SETTLED_SECONDS:
         # A home that cannot be written to costs only time.

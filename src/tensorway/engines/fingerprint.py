@@ -1,21 +1,20 @@
 """A digest of what a torch module computes, which follows the module as it changes."""
 
+import functools
 import hashlib
 import json
-import math
 import weakref
 from collections.abc import Callable, Iterator
 
 import torch
+import xxhash
 
-from tensorway import _native
 from tensorway.errors import TensorwayError
 from tensorway.units import MIB
 
 _CHUNK_BYTES = 64 * MIB
-# A prime, which divides no usual row length: a row or a column that moves lands in other lanes.
-_CHECKSUM_LANES = 127
-_WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
+_SUM_WORDS = 2 * MIB
+_SAMPLE_RUNS, _SAMPLE_RUN_BYTES = 32, 256
 
 
 class UnreadableWeightsError(TensorwayError):
@@ -56,10 +55,10 @@ class Fingerprint:
     def _stamp(self, tensor: torch.Tensor) -> tuple[object, ...]:
         version = None if tensor.is_inference() else tensor._version
         # Torch counts no write that goes through `.data` or NumPy, or into an inference tensor.
-        checksum = _checksum(tensor) if self._scan else None
+        scanned = checksum(tensor) if self._scan else None
         # A freed tensor's id and address may go to its successor, but a dead reference equals no other.
         place = (id(tensor), weakref.ref(tensor.untyped_storage()), tensor.data_ptr(), tensor.stride())
-        return (*place, tensor.dtype, tensor.shape, version, checksum)
+        return (*place, tensor.dtype, tensor.shape, version, scanned)
 
 
 def plain_attributes(module: torch.nn.Module) -> dict[str, object]:
@@ -102,19 +101,44 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def _checksum(tensor: torch.Tensor) -> tuple[int, ...]:
-    data = _bytes(tensor)
-    if not len(data):
-        return ()
-    return (_native.crc32c_at(data.data_ptr(), len(data)),) if data.is_cpu else _lane_sums(data)
+def _memory(tensor: torch.Tensor) -> torch.Tensor:
+    """Its bytes in the order in which they lie, so that a transposed matrix is not copied."""
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    return _bytes(tensor)
 
 
-def _lane_sums(data: torch.Tensor) -> tuple[int, ...]:
-    """Wrapping sums of interleaved words, which an accelerator takes without copying its memory to the host."""
-    words = data.view(_WORDS[math.gcd(len(data), data.storage_offset(), data.data_ptr(), 8)])
-    whole = len(words) - len(words) % _CHECKSUM_LANES
-    sums = words[:whole].view(-1, _CHECKSUM_LANES).sum(0, dtype=words.dtype)
-    return tuple(torch.cat([sums, words[whole:]]).tolist())
+def checksum(tensor: torch.Tensor) -> bytes:
+    """Covers every byte and its place. An accelerator takes it without copying its memory to the host."""
+    data = _memory(tensor)
+    return xxhash.xxh3_128_digest(data.numpy().data) if data.is_cpu else _mixed_sums(data)
+
+
+def sample(tensor: torch.Tensor) -> bytes:
+    """A few kilobytes from all over a tensor. A small step of training changes about one element in 400."""
+    data = _memory(tensor)
+    if len(data) > _SAMPLE_RUNS * _SAMPLE_RUN_BYTES:
+        data = data.as_strided((_SAMPLE_RUNS, _SAMPLE_RUN_BYTES), (len(data) // _SAMPLE_RUNS, 1))
+    return data.cpu().numpy().tobytes()
+
+
+def _mixed_sums(data: torch.Tensor) -> bytes:
+    sums = []
+    for chunk in data.split(_SUM_WORDS * 8):  # type: ignore[no-untyped-call]
+        if len(chunk) % 8 or chunk.storage_offset() % 8 or chunk.data_ptr() % 8:
+            chunk = torch.cat([chunk, chunk.new_zeros(-len(chunk) % 8)])
+        words = chunk.view(torch.int64)
+        products = words * _multipliers(data.device)[: len(words)]
+        # Without this, changes to the top bits of two words would cancel.
+        sums.append(products.bitwise_xor_(products >> 29).sum())
+    return torch.stack(sums).cpu().numpy().tobytes()
+
+
+@functools.cache
+def _multipliers(device: torch.device) -> torch.Tensor:
+    """Odd and random, and the same in every process."""
+    random = bytearray(hashlib.shake_128().digest(_SUM_WORDS * 8))
+    return (torch.frombuffer(random, dtype=torch.int64) | 1).to(device)
 
 
 def _digest(tensor: torch.Tensor) -> str:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
+from tensorway.cache.chains import tagged
+
 # Change the number whenever the same inputs would name other bytes.
 _PREFIX = "kv1/"
 
@@ -23,22 +25,24 @@ class KeyScheme:
     salt: str = ""
 
     def keys(
-        self, tokens: Sequence[int], *, after: str | None = None, extras: Sequence[bytes] | None = None
+        self, tokens: Sequence[int], *, after: Sequence[str] = (), extras: Sequence[bytes] | None = None
     ) -> list[str]:
-        """Returns one key for each whole block. A key covers its own tokens and all before them.
+        """Returns one key for each whole block. A key covers its own tokens and all before them, and says where it
+        belongs, so that a prompt lies on few nodes.
 
-        `after` is the key of the block before these tokens. `extras` holds, for each block, whatever else went
+        `after` has the keys of the blocks before these tokens. `extras` holds, for each block, whatever else went
         into it, such as an image's hash.
         """
         # A collision would give one prompt the KV of another, and anyone may write a prompt.
-        link = self._root if after is None else bytes.fromhex(after.removeprefix(_PREFIX))
+        anchor, _, last = after[-1].removeprefix(_PREFIX + "{").partition("}") if after else (None, "", "")
+        link = bytes.fromhex(last) or self._root
         block = struct.Struct(f"<{self.block_size}q")
-        keys = []
+        digests = []
         for index, end in enumerate(range(self.block_size, len(tokens) + 1, self.block_size)):
             extra = extras[index] if extras else b""
             link = hashlib.sha256(link + block.pack(*tokens[end - self.block_size : end]) + extra).digest()
-            keys.append(_PREFIX + link.hex())
-        return keys
+            digests.append(link.hex())
+        return [_PREFIX + key for key in tagged(digests, start=len(after), anchor=anchor)]
 
     def adopt(self, names: Iterable[bytes]) -> list[str]:
         """Returns the keys of blocks that an engine has already named, each after all of its prompt so far."""

@@ -12,9 +12,10 @@ from lmcache.v1.distributed.internal_api import L2StoreResult
 from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
 from lmcache.v1.platform import create_event_notifier
 
+from tensorway.engines.checkpoint import UnknownWeightsError
 from tensorway.engines.connection import LEASE_SECONDS, Connection
 from tensorway.engines.keys import KeyScheme, digest
-from tensorway.engines.options import Options, read_options
+from tensorway.engines.options import UNCHAINED_REPLICAS, Options, read_options
 
 __all__ = ["TensorwayAdapter"]
 
@@ -56,7 +57,11 @@ class TensorwayAdapter(L2AdapterInterface):  # type: ignore[misc]
 
     def __init__(self, adapter_params: Mapping[str, Any], *, l1_memory_desc: object = None) -> None:
         super().__init__()
-        self._options = read_options(adapter_params, engine="lmcache", where="adapter_params")
+        self._options = read_options(
+            adapter_params, engine="lmcache", where="adapter_params", replicas=UNCHAINED_REPLICAS
+        )
+        if not self._options.model_id:
+            raise UnknownWeightsError("LMCache's engine", "LMCache passes on only the model's name")
         self._connection = Connection(self._options)
         self._stores, self._lookups, self._loads = (_Lane(name, self._connection) for name in ("store", "find", "load"))
         # LMCache's key names no dtype or shape, and some of its calls pass only the key.

@@ -8,6 +8,10 @@ import msgspec
 
 from tensorway.errors import TensorwayError, UsageError
 
+# For an engine that names a block but not the blocks before it. Its prompts then lie on every node, and with one copy
+# the loss of any node would cut nearly all of them short.
+UNCHAINED_REPLICAS = 2
+
 
 class UnsupportedEngineError(TensorwayError):
     """An engine is set up in a way in which sharing its KV could change an answer."""
@@ -18,12 +22,15 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     namespace: str
     transport: str = "auto"
     timeout: float = 2.0
+    replicas: int = 1
     salt: str = ""
     model_id: str | None = None
-    """Stands for the weights, in place of a hash of their files."""
+    """Stands for the weights, in place of a hash of them."""
 
 
-def read_options(given: Mapping[str, Any], *, engine: str, where: str, shared: bool = False) -> Options:
+def read_options(
+    given: Mapping[str, Any], *, engine: str, where: str, shared: bool = False, replicas: int = 1
+) -> Options:
     """`where` is the engine's name for the mapping. In a `shared` one, other names are the engine's own."""
     names = Options.__struct_fields__
     for name in given:
@@ -35,8 +42,8 @@ def read_options(given: Mapping[str, Any], *, engine: str, where: str, shared: b
             raise UsageError(f"{where} has {name!r}, which is no option of Tensorway's. {remedy}")
     try:
         # Not strict, since a number that passes through a template or YAML often arrives in quotes.
-        return msgspec.convert({"namespace": engine, **given}, Options, strict=False)
+        return msgspec.convert({"namespace": engine, "replicas": replicas, **given}, Options, strict=False)
     except msgspec.ValidationError as error:
         raise UsageError(
-            f"{where} is not valid: {error}. timeout is a number of seconds; put the other options in quotes."
+            f"{where} is not valid: {error}. timeout and replicas are numbers; put the other options in quotes."
         ) from None

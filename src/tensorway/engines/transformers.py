@@ -1,5 +1,6 @@
 """Prefix caching for Hugging Face Transformers: no process prefills what another already has."""
 
+import copy
 import inspect
 import json
 import threading
@@ -36,7 +37,7 @@ __all__ = ["PrefixCache", "UncachedWarning"]
 
 _GENERATE = inspect.signature(GenerationMixin.generate)
 _DECODING_METHODS = ("greedy_search", "sample", "beam_search", "beam_sample")
-_UNCACHED_OPTIONS = ("output_attentions", "output_hidden_states", "token_healing")
+_UNCACHED_OPTIONS = ("output_attentions", "output_hidden_states", "token_healing", "penalty_alpha")
 # Loading and saving write these, and no forward pass reads them.
 _CONFIG_LABELS = ("_name_or_path", "architectures", "dtype")
 # Transformers leaves these hooks behind, and they change no value.
@@ -67,7 +68,7 @@ class PrefixCache:
 
     Args:
         model: A decoder-only text model.
-        cache: What `tensorway.connect` returned.
+        cache: What `tensorway.connect` returned. With `write_once=True`, hits go on through the loss of a node.
         block_size: Tokens in one stored block. Only whole blocks are reused.
         salt: Only equal salts share blocks. A model with forward hooks needs one, which stands for what they do.
         scan_weights: Read the weights in each call, to notice the writes that torch does not count:
@@ -296,8 +297,10 @@ def _read_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Ca
     if named.get("custom_generate") is not None:
         raise UncacheableError("the call sets custom_generate")
     options = {name: value for name, value in named.get("kwargs", {}).items() if name != "tokenizer"}
-    # The model's defaults, a passed configuration and keywords all count, in an order that only this knows.
-    config, inputs = model._prepare_generation_config(named.get("generation_config"), **options)
+    # Keywords come before a passed configuration, and that before the model's defaults.
+    config: Any = copy.deepcopy(named.get("generation_config") or model.generation_config)
+    config.update(**model.generation_config.to_dict(), defaults_only=True, allow_custom_entries=True)
+    inputs = config.update(**options)
     for option in _UNCACHED_OPTIONS:
         if getattr(config, option):
             raise UncacheableError(f"the call sets {option}")
@@ -305,9 +308,9 @@ def _read_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Ca
     if config.cache_implementation == "dynamic":
         # That is the kind which we pass, but `generate` refuses to be given both.
         ours["cache_implementation"] = None
-    elif config.cache_implementation:
+    elif config.cache_implementation not in (None, "hybrid"):  # `generate` ignores this old name.
         raise UncacheableError("the call sets cache_implementation")
-    if not config.use_cache:
+    if config.use_cache is False:
         raise UncacheableError("use_cache is off; pass use_cache=True")
     method = config.get_generation_mode(named.get("assistant_model")).value
     if method not in _DECODING_METHODS:

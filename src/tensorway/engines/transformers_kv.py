@@ -87,7 +87,9 @@ def check_architecture(model: PreTrainedModel) -> None:
         raise UncacheableError("its forward pass takes no cache or no attention mask")
     for layer in DynamicCache(config=config).layers:
         if type(layer) not in _ATTENTION_LAYERS:
-            raise UncacheableError(f"its KV has a {type(layer).__name__}, and only plain attention is cached")
+            raise UncacheableError(
+                f"{config.model_type} models keep a {type(layer).__name__}, and only plain attention is cached"
+            )
         if isinstance(layer, DynamicSlidingWindowLayer) and not _masks_its_window(type(model)):
             raise UncacheableError("it has a sliding window that its attention mask does not apply")
 

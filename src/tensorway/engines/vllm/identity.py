@@ -1,113 +1,87 @@
-"""What decides the bytes of vLLM's KV, and the set-ups in which they cannot be shared."""
+"""Names, in the scheduler, what the workers compute with: settings, weights and adapters."""
 
-import json
-from typing import Any, NoReturn
-
-import vllm
-from vllm.v1.kv_cache_interface import iter_layer_specs
+import dataclasses
+import secrets
+import time
+from typing import Any
 
 from tensorway.engines.checkpoint import UnknownWeightsError, checkpoint_digest, checkpoint_stamp
-from tensorway.engines.connection import log
-from tensorway.engines.keys import digest
-from tensorway.engines.options import Options, UnsupportedEngineError
+from tensorway.engines.connection import Connection, log
+from tensorway.engines.keys import KeyScheme, digest
+from tensorway.engines.vllm.messages import Survey
 
-# By name, since a subclass may keep other state, or reuse a block's slots.
-_SPECS = ("FullAttentionSpec", "MLAAttentionSpec", "SlidingWindowSpec", "ChunkedLocalAttentionSpec")
-_MULTIMODAL = ("mm_processor_kwargs", "video_pruning_rate", "language_model_only")
+_ASK_AGAIN_SECONDS = 1
 
 
-def check_setup(config: Any, kv: Any) -> None:
-    parallel = config.parallel_config
-    if len(kv.kv_cache_groups) != 1:
-        _refuse(f"the model has {len(kv.kv_cache_groups)} groups of KV, and it handles one")
-    for spec in iter_layer_specs(kv.kv_cache_groups[0].kv_cache_spec):
-        if type(spec).__name__ not in _SPECS:
-            _refuse(f"the model's KV has a {type(spec).__name__}, and it handles plain, windowed and latent attention")
-        if getattr(spec, "non_causal", False):
-            _refuse("the model attends to later tokens, so a prefix has no KV of its own")
-    if not config.model_config.is_prefix_caching_supported:
-        _refuse("vLLM does not reuse prefixes with this model")
-    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
-        _refuse("context parallelism splits each block among ranks", "Use tensor or pipeline parallelism")
-    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
-        _refuse("with external_launcher, each rank would schedule by its own hits", "Use the mp or ray executor")
-    if parallel.pipeline_parallel_size > 1 and config.speculative_config and not config.use_v2_model_runner:
-        _refuse("with drafts, vLLM's V1 model runner lets only the last pipeline stage save", "Use its V2 model runner")
-    if config.weight_transfer_config is not None:
-        _refuse("weight transfer changes the weights while the engine runs", "Leave out --weight-transfer-config")
+class Identity:
+    """The keys of one set of weights. They are named by the bytes in the workers' memory.
 
+    Engines that split a model differently hold different bytes. So the first engine that loads a checkpoint records
+    its name for it in the cache, and one with another split that has loaded the same files takes that name.
+    """
 
-def _refuse(cause: str, remedy: str = "Run it without --kv-transfer-config") -> NoReturn:
-    raise UnsupportedEngineError(f"TensorwayConnector cannot serve this engine: {cause}. {remedy}.")
+    def __init__(self, base: KeyScheme, surveys: list[Survey], *, split: str, touched: bool, connection: Connection):
+        """`touched` is whether code from outside vLLM has run in the workers."""
+        layouts = {part: layout for survey in surveys for part, layout in survey.layouts.items()}
+        self.parts: dict[int, list[str]] = {}
+        for group, part in sorted(layouts):
+            self.parts.setdefault(group, []).append(part)
+        self._base = dataclasses.replace(base, layout=digest(sorted(layouts.items())))
+        self._split = digest(split)
+        self._connection = connection
+        origins = {survey.origin for survey in surveys}
+        origin = origins.pop() if len(origins) == 1 else None
+        self.weights = digest(sorted((survey.rank, survey.weights) for survey in surveys))
+        if not all(survey.complete for survey in surveys):
+            origin = None if touched else origin
+            self.weights = digest(self.weights, origin or secrets.token_hex())
+            if not origin:
+                connection.warn(
+                    "This engine's weights may have changed, and Tensorway cannot read them all. "
+                    "Until it restarts, it shares KV with no other."
+                )
+        self._record = origin and f"checkpoint/{digest(dataclasses.asdict(self._base), origin)}"
+        self._own = self._agreed = self._split + self.weights
+        """Who gave the name, and the name, as the record has them."""
+        self._ask_at = 0.0
 
+    def agree(self) -> None:
+        """It may wait for the network."""
+        if self._record and time.monotonic() >= self._ask_at:
+            record = bytearray(self._agreed.encode())
+            self._connection.write([self._record], lambda _: [record])
+            [found] = self._connection.read([self._record], [record])
+            if found:
+                # Where the split is the same, the bytes can be compared, and they decide.
+                self._agreed = self._own if record.startswith(self._split.encode()) else record.decode()
+            self._ask_at = time.monotonic() + _ASK_AGAIN_SECONDS if found else 0
 
-def model_digest(config: Any, options: Options) -> str:
-    model, speculative = config.model_config, config.speculative_config
-    # A draft model's layers keep their KV in the same blocks.
-    draft = speculative and speculative.draft_model_config
-    return digest(
-        "vllm",
-        vllm.__version__,
-        options.model_id or [_weights(config, each) for each in (model, draft) if each],
-        [_settings(each) for each in (model, draft) if each],
-        speculative and speculative.method,
-        config.cache_config.cache_dtype,
-        config.lora_config and config.lora_config.lora_dtype,
-    )
-
-
-def _weights(config: Any, model: Any) -> object:
-    load = config.load_config
-    if load.load_format == "dummy":
-        raise UnknownWeightsError(model.model, "--load-format dummy does not read them from its files")
-    files = checkpoint_digest(
-        model.model_weights or model.model, revision=model.revision, download_dir=load.download_dir
-    )
-    # A folder may hold the weights in several formats, which need not agree.
-    return files, load.load_format
-
-
-def _settings(model: Any) -> object:
-    described = {name: value for name, value in model.hf_config.to_dict().items() if name != "_name_or_path"}
-    text = json.dumps(described, default=str)
-    # These kinds of rotary scaling choose their frequencies by the engine's longest sequence.
-    scaled = "original_max_position_embeddings" in text or '"dynamic"' in text
-    return (
-        json.loads(text),
-        model.revision,
-        model.code_revision,
-        model.dtype,
-        model.quantization,
-        getattr(model, "quantization_config", None),
-        model.model_impl,
-        model.disable_sliding_window,
-        scaled and model.max_model_len,
-        [getattr(model.multimodal_config, name, None) for name in _MULTIMODAL],
-    )
-
-
-def names_media_by_content(config: Any) -> bool:
-    """With both of its own caches off, vLLM numbers images in place of hashing them, and every engine counts alike."""
-    multimodal = config.model_config.multimodal_config
-    return bool(not multimodal or multimodal.mm_processor_cache_gb or config.cache_config.enable_prefix_caching)
+    def scheme(self, adapter: str | None) -> KeyScheme:
+        name = self._agreed[len(self._split) :]
+        return dataclasses.replace(self._base, model=digest(self._base.model, name, adapter))
 
 
 class Adapters:
-    """Names each LoRA adapter by its files."""
+    """Names each LoRA adapter by its files, and by how much of them the engine applies."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: object) -> None:
+        self._settings = settings
         self._known: dict[int, tuple[str, str] | None] = {}
+
+    def is_in_doubt(self, lora: Any) -> bool:
+        """Whether `digest` has given up on this adapter's number. It reads no file."""
+        return self._known.get(lora.lora_int_id, True) is None
 
     def digest(self, lora: Any) -> str | None:
         """Returns None where it is not sure which weights the workers hold under this adapter's number."""
         number = lora.lora_int_id
-        if number in self._known and self._known[number] is None:
+        if self.is_in_doubt(lora):
             return None
         try:
             stamp = checkpoint_stamp(lora.lora_path)
             known = self._known[number] = self._known.get(number) or (stamp, checkpoint_digest(lora.lora_path))
             if known[0] == stamp:
-                return known[1]
+                return digest(known[1], self._settings, getattr(lora, "is_3d_lora_weight", None))
             # A worker keeps the old weights until it happens to evict them.
             cause = "its files have changed. Load it under a new id"
         except UnknownWeightsError as error:

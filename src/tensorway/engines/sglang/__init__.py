@@ -1,39 +1,27 @@
 """SGLang's storage back end: pages go straight between its host pools and the cache."""
 
-import ctypes
-import secrets
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from sglang.srt import runtime_context
 from sglang.srt.mem_cache.hicache_storage import (
     HiCacheStorage,
     PoolHitPolicy,
     PoolName,
     PoolTransferResult,
-    l3_page_span,
 )
-from sglang.version import __version__ as sglang_version
 
 from tensorway.engines.blocks import Pieces
-from tensorway.engines.checkpoint import UnknownWeightsError, checkpoint_digest
 from tensorway.engines.connection import LEASE_SECONDS, Connection
 from tensorway.engines.keys import KeyScheme, digest
-from tensorway.engines.options import UnsupportedEngineError, read_options
+from tensorway.engines.options import UNCHAINED_REPLICAS, UnsupportedEngineError, read_options
+from tensorway.engines.sglang.identity import Identity
+from tensorway.engines.sglang.pools import HostPool
+from tensorway.pages import Blocks
 
 __all__ = ["TensorwayStorage"]
 
 _KV = str(PoolName.KV)
-_MODEL_SETTINGS = (
-    "dtype",
-    "kv_cache_dtype",
-    "quantization",
-    "quantization_param_path",
-    "json_model_override_args",
-    "context_length",
-    "load_format",
-)
 # What the several kinds of host pool say of their pages. None of it depends on a pool's capacity.
 _POOL_FACTS = (
     "layout",
@@ -61,7 +49,7 @@ class TensorwayStorage(HiCacheStorage):  # type: ignore[misc]
         config = self._config = storage_config
         extra = config.extra_config or {}
         where = "--hicache-storage-backend-extra-config"
-        self._options = read_options(extra, engine="sglang", where=where, shared=True)
+        self._options = read_options(extra, engine="sglang", where=where, shared=True, replicas=UNCHAINED_REPLICAS)
         if config.unified_suffixes is not None or config.unified_pool_plans is not None:
             raise UnsupportedEngineError(
                 "TensorwayStorage keys pages by rank. Leave out --hicache-storage-key-scheme unified."
@@ -72,18 +60,17 @@ class TensorwayStorage(HiCacheStorage):  # type: ignore[misc]
             )
         # The older calls pass a page in another order of bytes.
         self._zero_copy = bool(extra.get("interface_v1"))
-        self._pools: dict[str, Any] = {}
-        served = _served()
-        self._named = served, self._digest(served)
+        self._pools: dict[str, HostPool] = {}
+        self._identity = Identity(config.model_name, self._options.model_id)
         self._connection = Connection(self._options)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
-        self._pools[_KV] = mem_pool_host
+        self._pools[_KV] = HostPool(mem_pool_host)
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
         super().register_mem_host_pool_v2(host_pool, host_pool_name)
-        self._pools[str(host_pool_name)] = host_pool
+        self._pools[str(host_pool_name)] = HostPool(host_pool)
 
     def batch_exists(self, keys: Sequence[str], extra_info: Any = None) -> int:
         return self._connection.match_prefix(self._keys(_KV, keys), lease=LEASE_SECONDS)
@@ -106,7 +93,7 @@ class TensorwayStorage(HiCacheStorage):  # type: ignore[misc]
             # Such a pool never limits the hit, and one that is not reported is not read.
             if transfer.hit_policy == PoolHitPolicy.BLOCK_GROUPS:
                 continue
-            present = self._connection.exists(self._keys(transfer.name, keys[:pages]))
+            present = self._exists(transfer.name, keys[:pages])
             window = max(1, len(transfer.keys or ())) if transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES else pages
             usable = _usable_lengths(present, window)
             lengths.intersection_update(usable)
@@ -121,7 +108,7 @@ class TensorwayStorage(HiCacheStorage):  # type: ignore[misc]
         return {each.name: self._set(each.name, each.keys or [], each.host_indices) for each in transfers}
 
     def exists(self, key: str) -> bool:
-        return self._connection.exists(self._keys(_KV, [key]))[0]
+        return self._exists(_KV, [key])[0]
 
     def get(self, key: str, target_location: Any = None, target_sizes: Any = None) -> torch.Tensor | None:
         return self.batch_get([key], None if target_location is None else [target_location])[0]
@@ -132,8 +119,8 @@ class TensorwayStorage(HiCacheStorage):  # type: ignore[misc]
     def batch_get(
         self, keys: Sequence[str], target_locations: Any = None, target_sizes: Any = None
     ) -> list[torch.Tensor | None]:
-        pages = target_locations or [self._pools[_KV].get_dummy_flat_data_page() for _ in keys]
-        filled = self._connection.read(self._keys(_KV, keys), pages)
+        pages = target_locations or [self.mem_pool_host.get_dummy_flat_data_page() for _ in keys]
+        filled = self._read(_KV, keys, pages)
         return [page if ok else None for page, ok in zip(pages, filled, strict=True)]
 
     def batch_set(
@@ -145,43 +132,68 @@ class TensorwayStorage(HiCacheStorage):  # type: ignore[misc]
         self._connection.clear()
 
     def close(self) -> None:
+        self._identity.close()
         self._connection.close()
 
     def _get(self, name: str, keys: Sequence[str], indices: torch.Tensor) -> list[bool]:
-        pool = self._pools[name]
+        host = self._pools[name]
         if not self._pair_up(name, keys, indices):
             return [False] * len(keys)
-        if (pages := _in_place(pool, len(keys), indices)) is not None:
-            return self._connection.read(self._keys(name, keys), pages)
-        copies = [pool.get_dummy_flat_data_page() for _ in keys]
-        filled = self._connection.read(self._keys(name, keys), copies)
-        for start, copy, ok in zip(_starts(pool, indices), copies, filled, strict=True):
+        if (pages := host.in_place(indices)) is not None:
+            return self._read(name, keys, pages)
+        copies = [host.pool.get_dummy_flat_data_page() for _ in keys]
+        filled = self._read(name, keys, copies)
+        for start, copy, ok in zip(host.starts(indices), copies, filled, strict=True):
             if ok:
-                pool.set_from_flat_data_page(start, copy)
+                host.pool.set_from_flat_data_page(start, copy)
         return filled
 
     def _set(self, name: str, keys: Sequence[str], indices: torch.Tensor) -> list[bool]:
-        pool = self._pools[name]
+        host = self._pools[name]
         if not self._pair_up(name, keys, indices):
             return [False] * len(keys)
-        if (pages := _in_place(pool, len(keys), indices)) is None:
-            pages = [pool.get_data_page(start, flat=True) for start in _starts(pool, indices)]
+        if (pages := host.in_place(indices)) is None:
+            pages = [host.pool.get_data_page(start, flat=True) for start in host.starts(indices)]
         return self._write(name, keys, pages)
 
     def _pair_up(self, name: str, keys: Sequence[str], indices: torch.Tensor | None) -> bool:
         """Whether there are pages to move, and slots for each. An error would end SGLang's storage thread."""
-        if (0 if indices is None else len(indices)) == len(keys) * l3_page_span(self._pools[name]):
+        if (0 if indices is None else len(indices)) == len(keys) * self._pools[name].span:
             return bool(keys)
         self._connection.warn(f"SGLang's {name} pages do not match their host indices, so Tensorway leaves them out.")
         return False
 
-    def _write(self, name: str, keys: Sequence[str], pages: Sequence[Pieces]) -> list[bool]:
-        sent = self._connection.write(self._keys(name, keys), lambda indices: [pages[index] for index in indices])
+    def _exists(self, name: str, hashes: Sequence[str]) -> list[bool]:
+        keys = self._keys(name, hashes)
+        return self._connection.exists(keys) if keys else [False] * len(hashes)
+
+    def _read(self, name: str, hashes: Sequence[str], pages: Sequence[Pieces]) -> list[bool]:
+        if not (keys := self._keys(name, hashes)):
+            return [False] * len(hashes)
+        self._identity.note_loaded_kv()
+        return self._connection.read(keys, pages)
+
+    def _write(self, name: str, hashes: Sequence[str], pages: Sequence[Pieces]) -> list[bool]:
+        if not (keys := self._keys(name, hashes)):
+            self._connection.warn(
+                "This server holds KV from before an update of its weights, so Tensorway stores and loads none. "
+                "That ends at the next /flush_cache."
+            )
+            return [False] * len(hashes)
+        sent = self._connection.write(
+            keys, lambda indices: pages[indices] if isinstance(pages, Blocks) else [pages[at] for at in indices]
+        )
         return [sent.get(index, True) for index in range(len(keys))]
 
     def _keys(self, name: str, hashes: Sequence[str]) -> list[str]:
-        """SGLang's hash of a page covers the tokens so far, the adapter's id, images and the cache salt."""
-        config, pool = self._config, self._pools.get(name)
+        """Empty while the weights are in doubt.
+
+        SGLang's hash of a page covers the tokens so far, the adapter's id, images and the cache salt.
+        """
+        if (model := self._identity.current()) is None:
+            return []
+        config, host = self._config, self._pools.get(name)
+        pool = host and host.pool
         # Beside latent attention, which every rank has whole, these are split among the ranks.
         split = name == PoolName.MAMBA or (name in (PoolName.DRAFT, PoolName.DRAFT_SWA) and hasattr(pool, "head_num"))
         layout = digest(
@@ -193,69 +205,8 @@ class TensorwayStorage(HiCacheStorage):  # type: ignore[misc]
             (config.pp_rank, config.pp_size, config.attn_cp_rank, config.attn_cp_size),
             (config.dcp_rank, config.dcp_size),
         )
-        scheme = KeyScheme(model=self._model(), layout=layout, block_size=l3_page_span(pool), salt=self._options.salt)
+        scheme = KeyScheme(model=model, layout=layout, block_size=host.span if host else 1, salt=self._options.salt)
         return scheme.adopt(page.encode() for page in hashes)
-
-    def _model(self) -> str:
-        """Follows the server's settings, which change when it is given new weights."""
-        served = _served()
-        if served != self._named[0]:
-            try:
-                self._named = served, self._digest(served)
-            except UnknownWeightsError as error:
-                self._named = served, secrets.token_hex()
-                self._connection.warn(f"{error} Meanwhile this server shares KV with no other.")
-        return self._named[1]
-
-    def _digest(self, served: dict[str, Any]) -> str:
-        # The paths count too, since a running server may be sent to other weights and keep its `model_id`.
-        model_id = self._options.model_id
-        weights = (model_id, served["checkpoints"]) if model_id else self._weights(served)
-        return digest("sglang", sglang_version, self._config.model_name, weights, served["settings"])
-
-    def _weights(self, served: dict[str, Any]) -> list[str]:
-        if served["load_format"] == "dummy":
-            raise UnknownWeightsError(self._config.model_name, "--load-format dummy does not read them from its files")
-        return [
-            checkpoint_digest(path, revision=revision, download_dir=served["download_dir"])
-            for path, revision in served["checkpoints"]
-            if path
-        ]
-
-
-def _served() -> dict[str, Any]:
-    """A back end's own configuration has only the name under which the model is served."""
-    if not runtime_context.get_context().is_config_namespace_published("model"):
-        return {"checkpoints": [], "settings": None, "load_format": None, "download_dir": None}
-    model, draft = runtime_context.get_model(), runtime_context.get_spec()
-    settings = [getattr(model, name) for name in _MODEL_SETTINGS]
-    return {
-        "checkpoints": [
-            (model.model_path, model.revision),
-            (draft.speculative_draft_model_path, draft.speculative_draft_model_revision),
-        ],
-        "settings": [*settings, model.revision, runtime_context.get_serving().weight_version],
-        "load_format": model.load_format,
-        "download_dir": model.download_dir,
-    }
-
-
-def _in_place(pool: Any, count: int, indices: torch.Tensor) -> list[Pieces] | None:
-    """Returns each page's own memory, or None if the pool can only copy a page in and out."""
-    try:
-        described = pool.get_page_buffer_meta(indices)
-    except (NotImplementedError, ValueError):
-        return None
-    # Such a pool holds no bytes. Its keys only say that the other pools' pages were written.
-    if described is None:
-        return [bytearray() for _ in range(count)]
-    pieces = [(ctypes.c_char * size).from_address(address) for address, size in zip(*described, strict=True)]
-    each = len(pieces) // count
-    return [pieces[page * each : (page + 1) * each] for page in range(count)]
-
-
-def _starts(pool: Any, indices: torch.Tensor) -> list[int]:
-    return indices[:: l3_page_span(pool)].tolist()
 
 
 def _usable_lengths(present: Sequence[bool], window: int) -> list[int]:
