@@ -12,8 +12,8 @@ FROM ${BASE}
 RUN useradd --uid 7411 --user-group --create-home tensorway
 COPY --from=build /opt/tensorway /opt/tensorway
 ENV PATH=/opt/tensorway/bin:${PATH}
-ENV TENSORWAY_LISTEN=0.0.0.0:7411 TENSORWAY_METRICS_LISTEN=0.0.0.0:7412
+COPY deploy/entrypoint.sh /usr/local/bin/entrypoint.sh
 USER 7411:7411
 EXPOSE 7411 7412
-ENTRYPOINT ["tensorway"]
+ENTRYPOINT ["entrypoint.sh"]
 CMD ["serve"]

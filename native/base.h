@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <ctime>
+#include <span>
 #include <string_view>
 #include <system_error>
 
@@ -43,9 +44,21 @@ enum class Status : u8 {
 // seed of its value's checksum.
 struct NameHeader {
   u16 namespace_bytes;
-  u16 key_bytes;
+  u16 key_bytes : 15, is_write_once : 1;
   u64 name_bytes() const { return sizeof(NameHeader) + namespace_bytes + key_bytes; }
 };
+
+inline std::string_view namespace_of(std::string_view name) {
+  NameHeader header;
+  std::memcpy(&header, name.data(), sizeof header);
+  return name.substr(sizeof header, header.namespace_bytes);
+}
+
+inline bool is_write_once_name(std::string_view name) {
+  NameHeader header;
+  std::memcpy(&header, name.data(), sizeof header);
+  return header.is_write_once;
+}
 
 // One key of a call, on its way through the client and the node.
 struct Item {
@@ -58,6 +71,9 @@ struct Item {
   bool from_disk = false;  // for the counters
 };
 
+// What a node's counters take from a read. A client that asks several nodes about one key reports the outcome itself.
+enum class Counting : u8 { kAll, kHitsOnly, kNothing };
+
 // Contiguous bytes of the value of one item in a list.
 struct Span {
   static constexpr u32 kNoItem = ~u32{0};
@@ -65,6 +81,12 @@ struct Span {
   u64 size;
   u32 item = kNoItem;
 };
+
+inline u64 total_bytes(std::span<const Span> spans) {
+  u64 bytes = 0;
+  for (const Span& span : spans) bytes += span.size;
+  return bytes;
+}
 
 constexpr u64 round_up(u64 n, u64 unit) { return (n + unit - 1) / unit * unit; }
 

@@ -1,12 +1,14 @@
 import os
 import shutil
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
 import tensorway
+from release import released_python
 from support import Node
 
 
@@ -34,15 +36,21 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
+@pytest.fixture(scope="session")
+def released():
+    """The Python of a build of the first release. Tests that use it are marked `services`."""
+    return released_python()
+
+
 @pytest.fixture
 def start_node(home, tmp_path, request):
     """Starts nodes, which offer UCX if that is the test's transport."""
     nodes = []
     over_ucx = hasattr(request.node, "callspec") and request.node.callspec.params.get("transport") == "ucx"
 
-    def start(*flags, memory="64MiB", state_dir=None):
+    def start(*flags, memory="64MiB", state_dir=None, python=sys.executable):
         flags = (*flags, "--ucx") if over_ucx else flags
-        nodes.append(Node(state_dir or tmp_path / f"state-{len(nodes)}", memory, flags))
+        nodes.append(Node(state_dir or tmp_path / f"state-{len(nodes)}", memory, flags, python=python))
         nodes[-1].start()
         return nodes[-1]
 

@@ -7,10 +7,11 @@ import os
 import signal
 import socket
 import struct
+import subprocess
 import threading
 
 from tensorway import _native
-from tensorway.cache.sizing import Shape
+from tensorway.cache.server.sizing import Shape
 
 _handlers = []
 
@@ -64,12 +65,37 @@ def memory_regions(path):
     }
 
 
+_HANGING = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <sys/types.h>
+#include <unistd.h>
+
+#define HANGS(call, variable) \\
+  ssize_t call(int fd, void* vectors, int count, off_t offset, int flags) { \\
+    while (access(getenv(variable), F_OK) == 0) usleep(10000); \\
+    return ((typeof(call)*)dlsym(RTLD_NEXT, #call))(fd, vectors, count, offset, flags); \\
+  }
+HANGS(preadv2, "HANG_READS") HANGS(pwritev2, "HANG_WRITES")
+"""
+
+
+def hanging_disk(folder, preload=None):
+    """A prefix for a node, whose disk then hangs for as long as `folder` has a file named reads, or writes."""
+    library = folder / "hanging.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-x", "c", "-o", library, "-"], input=_HANGING, text=True, check=True)
+    preload = f"{preload or os.environ.get('LD_PRELOAD', '')} {library}"
+    return ["env", f"LD_PRELOAD={preload}", f"HANG_READS={folder}/reads", f"HANG_WRITES={folder}/writes"]
+
+
 class Proxy:
     """Forwards TCP to a node. `edit_requests` and `edit_replies` see each chunk, and may change it or block."""
 
     def __init__(self, node):
         self.edit_requests = self.edit_replies = lambda chunk: chunk
         self.refuses = False
+        self.open_directions = set()  # two for each connection
         self._node = node
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = [self._listener]
@@ -97,6 +123,7 @@ class Proxy:
                 self._sockets += [near, far]
                 for ends in ((near, far, "edit_requests"), (far, near, "edit_replies")):
                     ends[1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    self.open_directions.add(ends[0])
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
     def _pump(self, source, sink, edit):
@@ -105,6 +132,7 @@ class Proxy:
                 sink.sendall(getattr(self, edit)(chunk))
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_WR)
+        self.open_directions.discard(source)
 
 
 class Gate:

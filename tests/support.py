@@ -49,19 +49,23 @@ def pause(process):
 class Node:
     """A `tensorway serve` that comes back on the same port and state directory."""
 
-    def __init__(self, state_dir, memory, flags=(), *, prefix=(), address="127.0.0.1:0"):
+    def __init__(self, state_dir, memory, flags=(), *, prefix=(), address="127.0.0.1:0", python=sys.executable):
+        self.python = python
         self.state_dir = state_dir
         self.prefix = prefix
         self.address = address
         self.flags = ["--state-dir", state_dir, *(["--memory", memory] if memory else []), *flags]
 
     def start(self):
-        command = [*self.prefix, *COMMAND, "serve", "--listen", self.address, *map(str, self.flags)]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        self.process = self.spawn(["serve", "--listen", self.address, *map(str, self.flags)])
         with self.process.stdout as output:
             line = output.readline()
         assert line.startswith("tensorway node ready on "), line
         self.address = line.split()[-1]
+
+    def spawn(self, arguments):
+        command = [*self.prefix, self.python, *COMMAND[1:], *arguments]
+        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
     def kill(self):
         self.process.kill()
@@ -70,6 +74,11 @@ class Node:
     def stop(self):
         self.process.terminate()
         assert self.process.wait(60) == 0
+
+    def hide_socket(self):
+        """As from another host. A socket that was only removed would be made again."""
+        (decoy := self.state_dir / "decoy").touch()
+        decoy.replace(self.state_dir / "node.sock")
 
     def pause(self):
         pause(self.process)
@@ -90,9 +99,9 @@ class Node:
 class Program:
     """Python source run in a process of its own, which is killed at the end of the `with`."""
 
-    def __init__(self, source, *arguments, prefix=()):
+    def __init__(self, source, *arguments, prefix=(), python=sys.executable):
         prelude = f"import os, sys, time, tensorway\nsys.path.append({sys.modules[__name__].__file__!r}[:-10])\n"
-        command = [*prefix, sys.executable, "-u", "-c", prelude + textwrap.dedent(source), *map(str, arguments)]
+        command = [*prefix, python, "-u", "-c", prelude + textwrap.dedent(source), *map(str, arguments)]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def __enter__(self):
@@ -131,3 +140,21 @@ def fill(cache, prefix, count, size):
 
 def present(cache, keys):
     return [key for key, status in zip(keys, cache.exists(keys), strict=True) if status]
+
+
+def alone(node, **options):
+    """A client of this node by itself, whatever cluster it is in."""
+    from tensorway.cache.client import Cache
+    from tensorway.cache.client.routing import reach
+
+    namespace = options.pop("namespace", "")
+    return Cache(reach(node.address, alone=True, **{"timeout": 20, **options}), namespace)
+
+
+def held_by(node, keys, **options):
+    with alone(node, **options) as cache:
+        return present(cache, keys)
+
+
+def listed(nodes):
+    return ",".join(node.address for node in nodes)

@@ -22,12 +22,12 @@ SOURCE = Path(__file__).parents[1] / "src"
 # Only the names in these modules' __all__ are public.
 MODULES = [
     "tensorway",
-    *(f"tensorway.{name}" for name in ("ucx", "sync", "shards", "runs")),
+    *(f"tensorway.{name}" for name in ("aio", "ucx", "sync", "shards", "runs", "weights")),
     *(f"tensorway.engines.{name}" for name in ("transformers", "vllm", "sglang", "lmcache")),
     *(f"tensorway.compat{name}" for name in ("", ".eic", ".file_transfer", ".webdatamodule")),
 ]
 # A function or a method gives these, so their constructors are not public.
-GIVEN = {"Cache", "LocalNode", "RayNodes", "Results", "Region", "Receipt", "PushReport"}
+GIVEN = {"Version", "Cache", "LocalNode", "RayNodes", "Results", "Region", "Receipt", "PushReport"}
 PROTOCOLS = {f"__{name}__" for name in ("init", "enter", "len", "iter", "getitem", "contains", "bool", "eq")}
 KINDS = griffe.ParameterKind
 

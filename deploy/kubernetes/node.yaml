@@ -32,8 +32,8 @@ spec:
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
       automountServiceAccountToken: false
-      # With a disk, a clean stop takes up to 28 s.
-      terminationGracePeriodSeconds: 45
+      # The drain gets 120 s. With a disk, a clean stop then takes up to 28 s.
+      terminationGracePeriodSeconds: 165
       initContainers:
         # The kubelet makes a hostPath folder for root.
         - name: own-folders
@@ -75,6 +75,11 @@ spec:
           ports:
             - {name: cache, containerPort: 7411}
             - {name: metrics, containerPort: 7412}
+          # A pod is not told whether it will come back, so the other members always get its write-once values.
+          lifecycle:
+            preStop:
+              exec:
+                command: [sh, -c, 'tensorway drain --timeout 120 --address "$HOST_IP:7411" || true']
           # It allocates all of its memory before it serves.
           startupProbe:
             httpGet: {path: /healthz, port: metrics}

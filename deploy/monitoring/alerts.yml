@@ -24,6 +24,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The disk of {{ $labels.instance }} is full or failing. The node's log has the cause."
+      - alert: TensorwayDiskStalled
+        expr: tensorway_disk_stalled == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The disk of {{ $labels.instance }} does not answer, so its values are unavailable."
       - alert: TensorwayDiskTooSlow
         expr: rate(tensorway_spills_dropped_total[10m]) > 0.25 * rate(tensorway_spills_total[10m])
         for: 15m

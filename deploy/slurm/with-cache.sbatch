@@ -14,16 +14,19 @@ TENSORWAY_ADDRESS=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed "s/\$/:$
 export TENSORWAY_TOKEN TENSORWAY_ADDRESS
 
 # The folder is this run's own, so a node never adopts what one with other neighbours left.
-srun --overlap --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --gres=none \
-    --kill-on-bad-exit=0 --wait=0 --label \
-    tensorway serve --listen "0.0.0.0:$port" --memory "$memory" \
-    --state-dir "/dev/shm/tensorway-job-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}" &
+folder=/dev/shm/tensorway-job-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}
+on_each=(srun --overlap --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --gres=none)
+# shellcheck disable=SC2016 # Each host fills in its own name.
+"${on_each[@]}" --kill-on-bad-exit=0 --wait=0 --label \
+    sh -c 'exec tensorway serve --listen "$SLURMD_NODENAME:$0" --memory "$1" --state-dir "$2"' "$port" "$memory" "$folder" &
 nodes=$!
 
 stop() {
     # A signal to srun itself would kill the nodes, and a killed node leaves its memory file behind.
     scancel --signal=TERM "$SLURM_JOB_ID" || true
     wait "$nodes" || true
+    # Pinned values outlast their node.
+    "${on_each[@]}" rm -rf "$folder" || true
 }
 trap stop EXIT
 

@@ -16,6 +16,8 @@ class Batch {
   std::vector<Item> items;
   Stamps stamps;
   u64 revision = 0;  // of the membership by which its keys were placed
+  Counting counting = Counting::kAll;
+  u8 pin = 0;  // of a put: see EntryFields
   // Of a put so far: how many keys it has stored, and whether it has waited for room in vain, which it does once.
   u64 stored = 0;
   bool waited_in_vain = false;
@@ -28,6 +30,21 @@ class Batch {
 
   bool is_damaged() const { return std::ranges::count(items, Status::kDamaged, &Item::status) > 0; }
 
+  void mark_write_once() {
+    for (Item& item : items) {
+      auto header = load<NameHeader>(item.name.data());
+      if (header.is_write_once) return;
+      header.is_write_once = true;
+      std::memcpy(names_.data() + (item.name.data() - names_.data()), &header, sizeof header);
+      item.hash = crc32c(item.name.data(), item.name.size());
+    }
+  }
+
+  // Lets these items be asked about again. Not after a get, whose answers replace the sizes of the buffers.
+  void forget(u32 begin, u32 end) {
+    for (u32 i = begin; i < end; ++i) items[i].status = Status::kUnavailable;
+  }
+
   // A value that is too large to store replaces nothing.
   void find_winners(u64 max_value_bytes) {
     std::unordered_map<std::string_view, u32> last;
@@ -39,14 +56,19 @@ class Batch {
 
   // The caller's memory for the items of `round` that are kOk.
   std::vector<Span> spans_of(std::span<const Item> round) const {
-    std::vector<Span> spans;
-    spans.reserve(round.size() + 1);
+    auto pieces_of = [&](const Item& item) {
+      if (item.status != Status::kOk) return std::span<const Span>();
+      return std::span(pieces_.data() + first_piece_[item.position], pieces_.data() + first_piece_[item.position + 1]);
+    };
+    u64 count = 0;
+    for (const Item& item : round) count += pieces_of(item).size();
+    // With room for one more, which a transport may add.
+    std::vector<Span> spans(count + 1);
+    Span* next = spans.data();
     for (u32 i = 0; i < round.size(); ++i) {
-      if (round[i].status != Status::kOk) continue;
-      for (u64 piece = first_piece_[round[i].position]; piece < first_piece_[round[i].position + 1]; ++piece) {
-        if (pieces_[piece].size) spans.push_back({pieces_[piece].data, pieces_[piece].size, i});
-      }
+      for (const Span& piece : pieces_of(round[i])) *next = {piece.data, piece.size, i}, next += piece.size != 0;
     }
+    spans.resize(next - spans.data());
     return spans;
   }
 

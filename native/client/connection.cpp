@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "copy/copy.h"
-
 namespace tensorway {
 namespace {
 
@@ -14,29 +12,49 @@ constexpr u64 kMaxIdleReservationBytes = 8 * kMiB;
 // With one reply more, this fits the sockets' buffers, so the node never waits for a client that is still sending.
 constexpr u64 kMaxUnreadReplyBytes = 32 * kKiB;
 
-Frame make_request(FrameHeader header, std::span<const Item> items, const Batch& batch) {
-  header.stamps = batch.stamps, header.membership_revision = batch.revision;
-  Frame request{header};
-  request.set_questions(items);
-  return request;
-}
-
 }  // namespace
 
-Connection::Connection(int fd, std::shared_ptr<const MemoryFile> file, u64 max_value_bytes, u64 timeout_ns,
-                       void (*interrupt)())
-    : Reader(fd, timeout_ns),
-      socket_(Socket::kClient, fd, timeout_ns, interrupt),
-      file_(std::move(file)),
-      max_value_bytes_(max_value_bytes),
-      interrupt_(interrupt) {}
+Connection::Connection(Terms terms)
+    : Reader(terms.fd, terms.timeout_ns),
+      socket_(Socket::kClient, terms.fd, terms.timeout_ns, terms.interrupt),
+      max_value_bytes_(terms.max_value_bytes) {}
 
-void Connection::use_ucx(std::shared_ptr<RemoteMemory> node) {
-  staging_.emplace(std::move(node), timeout_ns_, interrupt_).probe();
+bool Connection::send_ahead(Op op, Batch& batch, u64 duration_ns) {
+  u32 begin = 0, end = batch.items.size();
+  if (op == Op::kPut) {
+    Put put = plan_put(batch, begin, end, duration_ns);
+    send_windows(batch, put);
+    return put_ahead_.emplace(std::move(put)).answered < put_ahead_->sent;
+  }
+  if (op == Op::kDelete) check_alive();
+  auto round = next_round(batch, begin, end, Status::kUnavailable);
+  if (round.empty()) return false;
+  make_request({.op = op, .any_size = batch.allocates, .duration_ns = duration_ns}, round, batch).send(socket_);
+  return request_is_ahead_ = true;
+}
+
+void Connection::put(Batch& batch, u32 begin, u32 end, u64 ttl_ns) {
+  Put put = put_ahead_ ? *std::exchange(put_ahead_, {}) : plan_put(batch, begin, end, ttl_ns);
+  for (bool moved = false;;) {
+    if (!moved) send_windows(batch, put);
+    if (put.answered == put.sent) {
+      if (moved) throw Moved();
+      break;
+    }
+    try {
+      window_answered(receive_reply(Op::kPut, put.windows[put.answered], batch));
+      record_window(batch, put);
+    } catch (const Moved&) {
+      moved = true, ++put.answered;  // The replies that are still due must be taken off the stream.
+    }
+  }
+  for (u32 i = begin; i < end && !batch.winners.empty(); ++i) {
+    batch.items[i].status = batch.items[batch.winners[i]].status;
+  }
 }
 
 // Windows go last to first, so that in a batch too large for the cache the earlier keys push out the later.
-void Connection::put(Batch& batch, u32 begin, u32 end, u64 ttl_ns) {
+Connection::Put Connection::plan_put(Batch& batch, u32 begin, u32 end, u64 ttl_ns) const {
   check_alive();
   auto windows = plan_windows(batch, begin, end);
   if (batch.winners.empty() && (windows.size() > 1 || end - begin < batch.items.size())) {
@@ -45,36 +63,8 @@ void Connection::put(Batch& batch, u32 begin, u32 end, u64 ttl_ns) {
   }
   u64 total = 0;
   for (const Item& item : batch.items) total += item.size > max_value_bytes_ ? 0 : item.size;
-
   std::ranges::reverse(windows);
-  PutPlan plan{ttl_ns, total <= max_value_bytes_};
-  if (file_ || staging_) {
-    for (u64 i = 0; i < windows.size(); ++i) {
-      // After the last window, room for a next call like this one.
-      u64 next_bytes = records_bytes(windows[(i + 1) % windows.size()]);
-      if (i + 1 == windows.size() && next_bytes > kMaxIdleReservationBytes) next_bytes = 0;
-      FrameHeader header = put_header(batch, plan, 0);
-      file_ ? put_shared(batch, windows[i], header, next_bytes) : put_staged(batch, windows[i], header);
-      record_put(batch, windows[i]);
-    }
-  } else {
-    put_streamed(batch, windows, plan);
-  }
-  for (u32 i = begin; i < end && !batch.winners.empty(); ++i) {
-    batch.items[i].status = batch.items[batch.winners[i]].status;
-  }
-}
-
-FrameHeader Connection::put_header(const Batch& batch, PutPlan plan, u64 unanswered_keys) const {
-  return {.own_keys = plan.can_all_stay ? batch.stored + unanswered_keys : 0,
-          .duration_ns = plan.ttl_ns,
-          .patience_ns = batch.waited_in_vain ? 0 : timeout_ns_ / 2};
-}
-
-void Connection::record_put(Batch& batch, std::span<const Item> window) {
-  batch.stored += std::ranges::count(window, Status::kOk, &Item::status);
-  batch.waited_in_vain |= window[0].status == Status::kNoSpace;
-  record(batch, window);
+  return {std::move(windows), ttl_ns, total <= max_value_bytes_};
 }
 
 std::vector<std::vector<Item>> Connection::plan_windows(Batch& batch, u32 begin, u32 end) const {
@@ -95,69 +85,37 @@ std::vector<std::vector<Item>> Connection::plan_windows(Batch& batch, u32 begin,
   return windows;
 }
 
-void Connection::put_shared(Batch& batch, std::span<Item> window, FrameHeader header, u64 next_bytes) {
-  u64 started = steady_ns();
-  if (u64 bytes = records_bytes(window); grant_.bytes < bytes) {
-    header.op = Op::kReserve, header.grant.bytes = bytes;
-    grant_ = exchange(header, {}, batch).grant;
-    if (grant_.bytes < bytes) {
-      for (Item& item : window) item.status = Status::kNoSpace;
-      return;
-    }
+// As many as may go before the next reply.
+void Connection::send_windows(Batch& batch, Put& put) {
+  while (put.sent < put.windows.size()) {
+    u64 unanswered = put.sent - put.answered;
+    u64 reply_bytes = unanswered * sizeof(FrameHeader) + put.unanswered_keys * sizeof(WireItem);
+    if (unanswered && (!is_pipelined() || reply_bytes >= kMaxUnreadReplyBytes)) return;
+    FrameHeader header{.op = Op::kPut,
+                       .pin = batch.pin,
+                       .follows = unanswered > 0,
+                       .own_keys = put.can_all_stay ? batch.stored + put.unanswered_keys : 0,
+                       .duration_ns = put.ttl_ns,
+                       .max_wait_ns = batch.waited_in_vain ? 0 : timeout_ns_ / 2};
+    auto& window = put.windows[put.sent++];
+    // After the last window, room for a next call like this one.
+    u64 next_bytes = records_bytes(put.windows[put.sent % put.windows.size()]);
+    if (put.sent == put.windows.size() && next_bytes > kMaxIdleReservationBytes) next_bytes = 0;
+    put.unanswered_keys += window.size();
+    if (!send_window(batch, window, header, next_bytes)) record_window(batch, put);
   }
-  auto sums = name_sums(window);
-  copy_spans(file_->lay_out(grant_.first, window), batch.spans_of(window), sums);
-  for (u64 i = 0; i < window.size(); ++i) window[i].checksum = sums[i];
-  header.op = Op::kCommit, header.grant.bytes = next_bytes;
-  grant_ = exchange(header, window, batch).grant;
-  file_->shared().counters[kShm].puts_took.add_since(started);
 }
 
-// Windows follow one another without waiting for their replies, or each would cost a round trip.
-void Connection::put_streamed(Batch& batch, std::span<std::vector<Item>> windows, PutPlan plan) {
-  u64 sent = 0, answered = 0, unanswered_keys = 0;
-  bool moved = false;
-  auto reply_bytes = [&] { return (sent - answered) * sizeof(FrameHeader) + unanswered_keys * sizeof(WireItem); };
-  while (answered < (moved ? sent : windows.size())) {
-    if (!moved && sent < windows.size() && reply_bytes() < kMaxUnreadReplyBytes) {
-      auto& window = windows[sent];
-      FrameHeader header = put_header(batch, plan, unanswered_keys);
-      header.op = Op::kPut, header.follows = sent++ > answered;
-      auto sums = name_sums(window);
-      make_request(header, window, batch).send(socket_, batch.spans_of(window), sums);
-      socket_.send({{bytes_of(sums)}});
-      unanswered_keys += window.size();
-      continue;
-    }
-    auto& window = windows[answered++];
-    unanswered_keys -= window.size();
-    try {
-      receive_reply(Op::kPut, window, batch);
-      record_put(batch, window);
-    } catch (const Moved&) {
-      moved = true;
-    }
-  }
-  if (moved) throw Moved();
-}
-
-void Connection::put_staged(Batch& batch, std::span<Item> window, FrameHeader header) {
-  header.op = Op::kPut;
-  auto sums = name_sums(window);
-  // First, so that the node makes room during the first copy.
-  make_request(header, window, batch).send(socket_);
-  SpanCursor source(batch.spans_of(window));
-  for (u64 slot = 0; !source.done(); ++slot) {
-    if (slot >= 2) await_signal(socket_);
-    staging_->fill_slot(slot, source, sums);
-    send_signal(socket_);
-  }
-  socket_.send({{bytes_of(sums)}});
-  receive_reply(Op::kPut, window, batch);
+void Connection::record_window(Batch& batch, Put& put) {
+  const auto& window = put.windows[put.answered++];
+  put.unanswered_keys -= window.size();
+  batch.stored += std::ranges::count(window, Status::kOk, &Item::status);
+  batch.waited_in_vain |= window[0].status == Status::kNoSpace;
+  record(batch, window);
 }
 
 void Connection::remove(Batch& batch) {
-  check_alive();
+  if (!request_is_ahead_) check_alive();
   for (u32 next = 0, end = batch.items.size(); next < end;) {
     auto round = next_round(batch, next, end, Status::kUnavailable);
     exchange({.op = Op::kDelete}, round, batch);
@@ -186,38 +144,15 @@ void Connection::look_up(Op op, std::span<Item> round, Batch& batch, u64 lease_n
   exchange({.op = op, .duration_ns = lease_ns}, round, batch);
 }
 
-void Connection::read(Batch& batch, std::span<Item> round, std::span<u32> sums, bool hold) {
-  if (file_) {
-    u64 started = steady_ns();
-    std::vector<Item> fetched(round.begin(), round.end());
-    exchange({.op = Op::kFetch, .any_size = batch.allocates}, fetched, batch);
-    for (u64 i = 0; i < round.size(); ++i) round[i].from_disk = fetched[i].status == Status::kOk;
-    return read_mapped(*file_, batch, round, sums, hold, started);
-  }
-  FrameHeader reply = exchange({.op = Op::kGet, .any_size = batch.allocates, .hold = hold}, round, batch);
-  for (const Item& item : round) {
-    bool fits = batch.allocates ? item.size <= max_value_bytes_ : item.size == batch.items[item.position].size;
-    if (item.status == Status::kOk && !fits) fail(EPROTO, "the node sent a value of the wrong size");
-  }
-  if (batch.allocates) batch.allocate(round);
-  std::vector<Status> confirmed(round.size());
-  auto spans = batch.spans_of(round);
-  if (staging_ && reply.extents) {
-    if (reply.extents > max_value_bytes_ / kLineBytes + kMaxFrameKeys) fail(EPROTO, "the node named too many extents");
-    std::vector<WireExtent> extents(reply.extents);
-    socket_.receive({{bytes_of(extents)}});
-    staging_->fetch(extents, std::exchange(spans, {}), sums);
-    send_signal(socket_);
-  }
-  spans.push_back(bytes_of(confirmed));
-  socket_.receive(spans, sums);
-  for (u64 i = 0; i < round.size(); ++i) {
-    if (round[i].status == Status::kOk && confirmed[i] != Status::kOk) round[i].status = Status::kDisturbed;
-  }
+Frame Connection::make_request(FrameHeader header, std::span<const Item> items, const Batch& batch) {
+  header.stamps = batch.stamps, header.membership_revision = batch.revision, header.counting = batch.counting;
+  Frame request{header};
+  request.set_questions(items);
+  return request;
 }
 
 FrameHeader Connection::exchange(FrameHeader header, std::span<Item> items, Batch& batch) {
-  make_request(header, items, batch).send(socket_);
+  if (!std::exchange(request_is_ahead_, false)) make_request(header, items, batch).send(socket_);
   return receive_reply(header.op, items, batch);
 }
 
@@ -225,7 +160,10 @@ FrameHeader Connection::receive_reply(Op op, std::span<Item> items, Batch& batch
   Frame reply;
   reply.receive(socket_);
   if (reply.header.op == Op::kMoved) throw Moved();
-  if (reply.header.op != op) fail(EPROTO, "the node answered another request");
+  // Over shared memory a put ends with a commit.
+  if ((reply.header.op == Op::kCommit ? Op::kPut : reply.header.op) != op) {
+    fail(EPROTO, "the node answered another request");
+  }
   reply.read_answers(items);
   batch.stamps.top = reply.header.stamps.top;
   return reply.header;

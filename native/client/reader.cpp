@@ -72,13 +72,13 @@ void Reader::match_prefix(Batch& batch, u64 lease_ns) {
 bool LocalReader::try_get(Batch& batch) try {
   get(batch, 0, batch.items.size());
   return std::ranges::all_of(batch.items, [](const Item& item) { return item.status < Status::kUnavailable; });
-} catch (const std::system_error&) {
+} catch (const std::runtime_error&) {  // a failed system call, or Moved
   return false;
 }
 
 void LocalReader::look_up(Op op, std::span<Item> round, Batch& batch, u64 lease_ns) {
   check_mapping(*file, batch);
-  if (op == Op::kMatch) find_prefix(*file, round, batch.stamps, lease_ns, kShm);
+  if (op == Op::kMatch) find_prefix(*file, round, batch.stamps, lease_ns, kShm, batch.counting);
   if (op == Op::kExists) find_existing(*file, round);
   check_alive();
 }
@@ -90,7 +90,7 @@ void LocalReader::read(Batch& batch, std::span<Item> round, std::span<u32> sums,
 void Reader::read_mapped(const MemoryFile& file, Batch& batch, std::span<Item> round, std::span<u32> sums, bool hold,
                          u64 started_ns) {
   check_mapping(file, batch);
-  Reading reading(file, round, batch.stamps, {batch.allocates, hold});
+  Reading reading(file, round, batch.stamps, {batch.allocates, hold, batch.counting});
   if (batch.allocates) batch.allocate(round);
   copy_spans(batch.spans_of(round), reading.spans, sums);
   reading.confirm(kShm);
@@ -107,7 +107,7 @@ void Reader::check_mapping(const MemoryFile& file, const Batch& batch) const try
 }
 
 void LocalReader::check_alive() const {
-  if (life_ == 0 || life_ != file->control().pulse.life()) Reader::check_alive();
+  if (life_ == 0 || life_ != file->control().liveness.generation()) Reader::check_alive();
 }
 
 void Reader::check_alive() const {

@@ -40,12 +40,12 @@ class Reader {
 // Reads with no round trip. Thread-safe.
 class LocalReader : public Reader {
  public:
-  // Once the node's pulse has stopped and `socket_fd` has hung up, the file may be a dead node's, and calls fail with
-  // ESTALE.
-  LocalReader(int memory_fd, int socket_fd, u64 timeout_ns)
+  // Once the node's liveness word is cleared and `socket_fd` has hung up, the file may be a dead node's, and calls fail
+  // with ESTALE.
+  LocalReader(int memory_fd, int read_counts_fd, int socket_fd, u64 timeout_ns)
       : Reader(socket_fd, timeout_ns),
-        file(std::make_shared<MemoryFile>(memory_fd, MemoryFile::kClient)),
-        life_(file->control().pulse.life()) {}
+        file(std::make_shared<MemoryFile>(memory_fd, MemoryFile::kClient, read_counts_fd)),
+        life_(file->control().liveness.generation()) {}
 
   // A whole get, if nothing is in its way. If it returns false, get() goes on from where it stopped.
   bool try_get(Batch& batch);

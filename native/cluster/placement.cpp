@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
+
+#include "copy/crc32c.h"
 
 namespace tensorway {
 namespace {
@@ -46,6 +49,28 @@ u32 Placement::owner(u32 hash) const {
     if (time < shortest || (time == shortest && ids_[number] < ids_[owner])) shortest = time, owner = number;
   }
   return owner;
+}
+
+void Placement::order(u32 hash, std::span<const u32> down, u32 count, std::vector<u32>& members) const {
+  if (count == 1 && down.empty()) return members.assign(1, owner(hash));
+  const u64 key = mix(hash + 0x9e3779b97f4a7c15);
+  std::vector<std::tuple<double, u64, u32>> times;
+  times.reserve(ids_.size());
+  for (u32 number = 0; number < ids_.size(); ++number) {
+    if (std::ranges::binary_search(down, number)) continue;
+    double draw = double(std::int64_t(mix(key ^ ids_[number]) >> 11)) * 0x1p-53;
+    times.emplace_back(is_even_ ? draw : -std::log1p(-draw) * per_weight_[number], ids_[number], number);
+  }
+  members.resize(std::min<u64>(count, times.size()));
+  std::ranges::partial_sort(times, times.begin() + members.size());
+  for (u64 i = 0; i < members.size(); ++i) members[i] = std::get<2>(times[i]);
+}
+
+u32 placement_hash(const Item& item) {
+  u64 key_at = sizeof(NameHeader) + load<NameHeader>(item.name.data()).namespace_bytes;
+  u64 open = item.name.find('{', key_at), close = item.name.find('}', open);
+  if (close == item.name.npos || close == open + 1) return item.hash;
+  return crc32c(&item.name[open + 1], close - open - 1);
 }
 
 }  // namespace tensorway

@@ -58,7 +58,7 @@ Word move_word(u8* to, const u8* from, u64 at) {
 }
 
 template <Mode M>
-u32 portable(u32 state, u8* to, const u8* from, u64 size) {
+u32 portable(u32 state, u8* to, const u8* from, u64 size, const u8*) {
   u64 at = 0;
   for (; at + 8 <= size; at += 8) {
     u64 word = move_word<M, u64>(to, from, at);
@@ -69,8 +69,6 @@ u32 portable(u32 state, u8* to, const u8* from, u64 size) {
 }
 
 #ifdef CRC_TARGET
-constexpr u64 kPrefetchBytes = 1024;
-
 #if defined(__x86_64__)
 CRC_TARGET inline u32 step(u32 state, u64 word) { return _mm_crc32_u64(state, word); }
 CRC_TARGET inline u32 step(u32 state, u8 byte) { return _mm_crc32_u8(state, byte); }
@@ -97,16 +95,17 @@ u64 head_bytes(const u8* to, u64 size) {
   return M == kSumOnly ? 0 : std::min(size, -reinterpret_cast<u64>(to) % kLineBytes);
 }
 
+// A stream asks only for the second-level cache, which can have several times as many lines on their way.
 template <Mode M>
-inline void prefetch_ahead(const u8* to, const u8* from, u64 at) {
-  __builtin_prefetch(from + at + kPrefetchBytes);
+inline void prefetch_ahead(const u8* to, const u8* ahead, u64 at) {
+  __builtin_prefetch(reinterpret_cast<const u8*>(u64(ahead) + at), 0, M == kStream ? 2 : 3);
   if (M == kCopy) __builtin_prefetch(to + at + kPrefetchBytes, 1);
 }
 
 // The CRC instruction takes three cycles and a new one can start on each, so three lanes run side by side.
 // They are short, so that memory still sees one sequential stream.
 template <Mode M>
-CRC_TARGET u32 three_lanes(u32 state, u8* to, const u8* from, u64 size) {
+CRC_TARGET u32 three_lanes(u32 state, u8* to, const u8* from, u64 size, const u8* ahead) {
   constexpr u64 kLane = 5 * kLineBytes;
   u64 at = head_bytes<M>(to, size);
   state = one_lane<M>(state, to, from, 0, at);
@@ -114,7 +113,7 @@ CRC_TARGET u32 three_lanes(u32 state, u8* to, const u8* from, u64 size) {
     u32 lanes[3] = {state, 0, 0};
     for (u64 line = at; line < at + kLane; line += kLineBytes) {
       for (u64 start = line; start < line + 3 * kLane; start += kLane) {
-        prefetch_ahead<M>(to, from, start);
+        prefetch_ahead<M>(to, ahead, start);
         if (M == kCopy) std::memcpy(to + start, from + start, kLineBytes);
         if (M == kStream) stream_line(to + start, from + start);
       }
@@ -124,23 +123,30 @@ CRC_TARGET u32 three_lanes(u32 state, u8* to, const u8* from, u64 size) {
     }
     state = skip_zeros<kLane>(skip_zeros<kLane>(lanes[0]) ^ lanes[1]) ^ lanes[2];
   }
+  for (; M == kStream && at + kLineBytes <= size; at += kLineBytes) {
+    prefetch_ahead<M>(to, ahead, at);
+    stream_line(to + at, from + at);
+    state = one_lane<kSumOnly>(state, nullptr, from, at, at + kLineBytes);
+  }
   return one_lane<M>(state, to, from, at, size);
 }
 #endif
 
 #if defined(__x86_64__)
-// Carry-less multiplication folds each 128-byte block into the next, leaving one block with the same CRC.
+// Carry-less multiplication folds each block into the next, leaving one block with the same CRC.
+constexpr u64 kBlockBytes = 128;
+constexpr u64 kFoldLow = x_to_the(8 * kBlockBytes + 31), kFoldHigh = x_to_the(8 * kBlockBytes - 33);
+
 template <Mode M>
-__attribute__((target("sse4.2,avx2,vpclmulqdq"))) u32 folded(u32 state, u8* to, const u8* from, u64 size) {
-  constexpr u64 kBlock = 128;
-  if (size < 3 * kBlock) return one_lane<M>(state, to, from, 0, size);
-  constexpr u64 kLow = x_to_the(8 * kBlock + 31), kHigh = x_to_the(8 * kBlock - 33);
-  const __m256i factors = _mm256_set_epi64x(kHigh, kLow, kHigh, kLow);
+__attribute__((target("sse4.2,avx2,vpclmulqdq"))) u32 folded(u32 state, u8* to, const u8* from, u64 size,
+                                                             const u8* ahead) {
+  if (size < 2 * kBlockBytes) return one_lane<M>(state, to, from, 0, size);
+  const __m256i factors = _mm256_set_epi64x(kFoldHigh, kFoldLow, kFoldHigh, kFoldLow);
   u64 at = head_bytes<M>(to, size);
   __m256i carried[4] = {_mm256_set_epi64x(0, 0, 0, one_lane<M>(state, to, from, 0, at))}, block[4] = {};
-  for (; at + kBlock <= size; at += kBlock) {
-    prefetch_ahead<M>(to, from, at);
-    prefetch_ahead<M>(to, from, at + kLineBytes);
+  for (; at + kBlockBytes <= size; at += kBlockBytes) {
+    prefetch_ahead<M>(to, ahead, at);
+    prefetch_ahead<M>(to, ahead, at + kLineBytes);
     for (int i = 0; i < 4; ++i) {
       __m256i bytes = _mm256_loadu_si256((const __m256i*)(from + at) + i);
       if (M == kCopy) _mm256_storeu_si256((__m256i*)(to + at) + i, bytes);
@@ -151,7 +157,31 @@ __attribute__((target("sse4.2,avx2,vpclmulqdq"))) u32 folded(u32 state, u8* to, 
     }
   }
   const __m256i last[4] = {block[0], block[1], block[2], block[3]};
-  state = one_lane<kSumOnly>(0, nullptr, reinterpret_cast<const u8*>(last), 0, kBlock);
+  state = one_lane<kSumOnly>(0, nullptr, reinterpret_cast<const u8*>(last), 0, kBlockBytes);
+  return one_lane<M>(state, to, from, at, size);
+}
+
+// The same with one instruction for each line, which adds about a tenth to a stream's speed.
+template <Mode M>
+__attribute__((target("sse4.2,avx512f,vpclmulqdq"))) u32 folded_wide(u32 state, u8* to, const u8* from, u64 size,
+                                                                     const u8* ahead) {
+  if (size < 2 * kBlockBytes) return one_lane<M>(state, to, from, 0, size);
+  const __m512i factors = _mm512_set4_epi64(kFoldHigh, kFoldLow, kFoldHigh, kFoldLow);
+  u64 at = head_bytes<M>(to, size);
+  __m512i carried[2] = {_mm512_maskz_set1_epi64(1, one_lane<M>(state, to, from, 0, at))}, block[2] = {};
+  for (; at + kBlockBytes <= size; at += kBlockBytes) {
+    for (int i = 0; i < 2; ++i) {
+      prefetch_ahead<M>(to, ahead, at + i * kLineBytes);
+      __m512i bytes = _mm512_loadu_si512((const __m512i*)(from + at) + i);
+      if (M == kCopy) _mm512_storeu_si512((__m512i*)(to + at) + i, bytes);
+      if (M == kStream) _mm512_stream_si512((__m512i*)(to + at) + i, bytes);
+      block[i] = bytes ^ carried[i];
+      carried[i] =
+          _mm512_clmulepi64_epi128(block[i], factors, 0x00) ^ _mm512_clmulepi64_epi128(block[i], factors, 0x11);
+    }
+  }
+  const __m512i last[2] = {block[0], block[1]};
+  state = one_lane<kSumOnly>(0, nullptr, reinterpret_cast<const u8*>(last), 0, kBlockBytes);
   return one_lane<M>(state, to, from, at, size);
 }
 #endif
@@ -165,6 +195,9 @@ std::vector<Kernel> detect_kernels() {
   std::vector<Kernel> found;
 #if defined(__x86_64__)
   __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq")) {
+    found.push_back(KERNEL("avx512", folded_wide));
+  }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq")) {
     found.push_back(KERNEL("vpclmulqdq", folded));
   }

@@ -143,7 +143,56 @@ void PyBatch::make_names(std::string_view space) {
 
 void PyBatch::add_piece(nb::handle piece, bool writable, nb::handle adapt) {
   if (Py_TYPE(piece.ptr()) == tensor_type ? add_tensor(piece) : add_buffer(piece, writable)) return;
-  if (!add_buffer(adapt(piece, writable), writable)) throw nb::type_error("This value has no plain buffer.");
+  nb::object adapted = adapt(piece, writable);
+  if (PyTuple_Check(adapted.ptr())) {
+    add_memory(nb::cast<u64>(adapted[0]), nb::cast<u64>(adapted[1]), nb::cast<std::int64_t>(adapted[2]));
+    owners_.push_back(std::move(adapted));
+  } else if (!add_buffer(adapted, writable)) {
+    throw nb::type_error("This value has no plain buffer.");
+  }
+}
+
+void PyBatch::add_memory(u64 address, u64 size, std::int64_t device) {
+  if (device != kHost && size) {
+    gpu_pieces_.push_back({first_piece_.size() - 1, address, size, device});
+    gpu_places_.push_back(pieces_.size());
+  }
+  pieces_.push_back({reinterpret_cast<u8*>(address), size});
+}
+
+void PyBatch::add_blocks(nb::bytes table, nb::list ids, nb::object owner) {
+  if (ids.size() != items.size() || !first_piece_.empty()) throw nb::value_error("Each key needs one block.");
+  values_ = std::move(owner);
+  std::span runs(static_cast<const PageRun*>(table.data()), table.size() / sizeof(PageRun));
+  u64 block_bytes = 0;
+  bool on_host = true;
+  for (const PageRun& run : runs) block_bytes += run.size, on_host &= run.device == kHost;
+  pieces_.reserve(items.size() * runs.size());
+  first_piece_.reserve(items.size() + 1);
+  first_piece_.push_back(0);
+  for (Item& item : items) {
+    u64 id = nb::cast<u64>(ids[item.position]);
+    if (on_host) {
+      pieces_.resize(pieces_.size() + runs.size());
+      std::ranges::transform(runs, pieces_.end() - runs.size(), [id](const PageRun& run) {
+        return Span{reinterpret_cast<u8*>(run.address + id * run.block_stride), run.size};
+      });
+    } else {
+      for (const PageRun& run : runs) add_memory(run.address + id * run.block_stride, run.size, run.device);
+    }
+    item.size = block_bytes;
+    first_piece_.push_back(pieces_.size());
+  }
+}
+
+nb::bytes PyBatch::gpu_pieces() const { return nb::bytes(gpu_pieces_.data(), gpu_pieces_.size() * sizeof(GpuPiece)); }
+
+void PyBatch::stage(nb::bytes addresses, nb::object owner) {
+  if (addresses.size() != gpu_places_.size() * sizeof(u8*)) throw nb::value_error("Each piece needs an address.");
+  owners_.push_back(std::move(owner));
+  for (u64 i = 0; i < gpu_places_.size(); ++i) {
+    pieces_[gpu_places_[i]].data = load<u8*>(addresses.c_str() + i * sizeof(u8*));
+  }
 }
 
 bool PyBatch::add_buffer(nb::handle piece, bool writable) {
@@ -167,7 +216,8 @@ bool PyBatch::add_tensor(nb::handle piece) {
   // Conjugation and negation are flags that DLPack does not show. A contiguous tensor can have the first if
   // it is complex, and the second if it is one element of such a tensor.
   u64 bits = tensor.dtype.bits * tensor.dtype.lanes;
-  if (tensor.device.device_type != nb::device::cpu::value || !tensor.data || count < 2 || bits % 8 != 0 ||
+  bool on_gpu = tensor.device.device_type == nb::device::cuda::value;
+  if ((!on_gpu && tensor.device.device_type != nb::device::cpu::value) || !tensor.data || count < 2 || bits % 8 != 0 ||
       tensor.dtype.code == u8(nb::dlpack::dtype_code::Complex)) {
     return false;
   }
@@ -175,12 +225,12 @@ bool PyBatch::add_tensor(nb::handle piece) {
   // than all the above, and mapped memory lies far higher.
   u8* data = static_cast<u8*>(tensor.data) + tensor.byte_offset;
   if (u64(data) >> 38 == 0 && nb::cast<u64>(piece.attr("untyped_storage")().attr("data_ptr")()) == 0) return false;
-  pieces_.push_back({data, count * (bits / 8)});
+  add_memory(u64(data), count * (bits / 8), on_gpu ? tensor.device.device_id : kHost);
   return true;
 }
 
-void PyBatch::expect_bytes() {
-  allocates = true;
+void PyBatch::expect_bytes(bool writable) {
+  allocates = true, allocates_writable_ = writable;
   pieces_.assign(items.size(), {});
   owners_.assign(items.size(), nb::none());
   for (u64 i = 0; i <= items.size(); ++i) first_piece_.push_back(i);
@@ -190,10 +240,12 @@ void PyBatch::allocate(std::span<const Item> round) {
   WithoutGil::interlude([&] {
     for (const Item& item : round) {
       if (item.status != Status::kOk) continue;
-      PyObject* bytes = PyBytes_FromStringAndSize(nullptr, item.size);
+      PyObject* bytes =
+          (allocates_writable_ ? PyByteArray_FromStringAndSize : PyBytes_FromStringAndSize)(nullptr, item.size);
       if (!bytes) throw nb::python_error();
       owners_[item.position] = nb::steal(bytes);
-      pieces_[item.position] = {reinterpret_cast<u8*>(PyBytes_AS_STRING(bytes)), item.size};
+      char* data = allocates_writable_ ? PyByteArray_AS_STRING(bytes) : PyBytes_AS_STRING(bytes);
+      pieces_[item.position] = {reinterpret_cast<u8*>(data), item.size};
     }
   });
 }

@@ -14,13 +14,22 @@ namespace nb = nanobind;
 
 class PyBatch : public Batch {
  public:
+  static constexpr std::int64_t kHost = -1;  // in place of a CUDA device's number
+
   // `values` is None for a call that has none. `adapt(piece, writable)` gets each piece that cannot be used
-  // as it is, and returns a plain buffer for it or raises.
+  // as it is, and raises, or returns a plain buffer for it, or its address, size, device and owner.
   PyBatch(nb::bytes space, nb::handle keys, nb::handle values, bool writable, nb::handle adapt);
   PyBatch(const PyBatch&) = delete;
 
   void allocate(std::span<const Item> round) override;
-  void expect_bytes();
+  void expect_bytes(bool writable);
+  // Gives each key one block of `owner`, whose runs are PageRuns, as its value.
+  void add_blocks(nb::bytes runs, nb::list ids, nb::object owner);
+
+  // A piece in a GPU's memory must be given a place in the host's before any bytes move.
+  bool uses_gpu() const { return !gpu_pieces_.empty(); }
+  nb::bytes gpu_pieces() const;
+  void stage(nb::bytes addresses, nb::object owner);
 
   nb::list spans() const;
   nb::bytes statuses() const;
@@ -50,6 +59,17 @@ class PyBatch : public Batch {
     std::forward_list<std::vector<Py_buffer>> full_;
   };
 
+  // A stretch of memory that each block has.
+  struct PageRun {
+    u64 address, size, block_stride;  // the stride wraps round if it is negative
+    std::int64_t device;
+  };
+  struct GpuPiece {
+    u64 key, address, size;
+    std::int64_t device;
+  };
+
+  void add_memory(u64 address, u64 size, std::int64_t device);
   void make_names(std::string_view space);
   void add_piece(nb::handle piece, bool writable, nb::handle adapt);
   bool add_buffer(nb::handle piece, bool writable);
@@ -58,6 +78,9 @@ class PyBatch : public Batch {
   Exports exports_;
   nb::object values_;
   std::vector<nb::object> owners_;
+  std::vector<GpuPiece> gpu_pieces_;
+  std::vector<u64> gpu_places_;  // of each of those in pieces_
+  bool allocates_writable_ = false;
 };
 
 // Lets instances of exactly this type be read through DLPack's C interface, if it has one.

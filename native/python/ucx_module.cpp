@@ -20,6 +20,10 @@ struct PyRegion {
   std::shared_ptr<Region> region;
 };
 
+struct PyReceiver {
+  Inbound::Address address;
+};
+
 struct PyPool {
   std::unique_ptr<Pool> pool;
   const pid_t owner = getpid();
@@ -34,10 +38,11 @@ Target to_target(const nb::bytes& peer, const nb::bytes& worker, const nb::bytes
 
 template <class Question>
 auto ask(Pool& pool, u64 number, Question question) {
-  auto task = std::make_shared<std::packaged_task<std::invoke_result_t<Question, Endpoints&>(Endpoints&)>>(question);
+  using Answer = std::invoke_result_t<Question, Endpoints&, Inbound&>;
+  auto task = std::make_shared<std::packaged_task<Answer(Endpoints&, Inbound&)>>(question);
   auto answer = task->get_future();
   WithoutGil released;
-  if (!pool.worker(number)->post([task](Endpoints& endpoints) { (*task)(endpoints); }) ||
+  if (!pool.worker(number)->post([task](Endpoints& endpoints, Inbound& inbound) { (*task)(endpoints, inbound); }) ||
       answer.wait_for(std::chrono::seconds(30)) != std::future_status::ready) {
     throw std::runtime_error("a worker does not answer");
   }
@@ -64,9 +69,10 @@ nb::list take_completions(PyPool& self) {
 }
 
 nb::capsule open_remote(PyPool& self, nb::bytes peer, nb::bytes worker, nb::bytes key, u64 address, u64 size,
-                        PyRegion& local) {
+                        PyRegion& local, PyReceiver& receiver) {
   using Held = std::shared_ptr<RemoteMemory>;
-  auto* remote = new Held(self.pool->open_remote(to_target(peer, worker, key), address, size, local.region));
+  auto* remote =
+      new Held(self.pool->open_remote(to_target(peer, worker, key), address, size, local.region, receiver.address));
   return nb::capsule(remote, RemoteMemory::kCapsule, [](void* held) noexcept { delete static_cast<Held*>(held); });
 }
 
@@ -82,6 +88,10 @@ void bind(nb::module_& m) {
       .def_prop_ro("size", [](PyRegion& self) { return self.region->size; })
       .def_prop_ro("key", [](PyRegion& self) { return to_bytes(self.region->key); });
 
+  nb::class_<PyReceiver>(m, "Receiver").def_prop_ro("address", [](PyReceiver& self) {
+    return to_bytes(*self.address);
+  });
+
   nb::class_<PyPool>(m, "Pool")
       .def(
           "__init__",
@@ -92,7 +102,11 @@ void bind(nb::module_& m) {
       .def("describe", [](PyPool& self) { return self.pool->context()->describe(); })
       .def("has_cuda", [](PyPool& self) { return self.pool->context()->has_cuda(); })
       .def(
-          "address", [](PyPool& self, u64 number) { return to_bytes(self.pool->worker(number)->address()); },
+          "receiver",
+          [](PyPool& self, u64 number) {
+            return PyReceiver{
+                ask(*self.pool, number, [](Endpoints&, Inbound& inbound) { return inbound.address_for_new_peer(); })};
+          },
           "worker"_a)
       .def(
           "add_region",
@@ -103,18 +117,19 @@ void bind(nb::module_& m) {
       .def(
           "remove_region", [](PyPool& self, PyRegion& region) { self.pool->remove_region(region.region); }, "region"_a)
       .def(
-          "borrow_region", [](PyPool& self, u64 size) { return PyRegion{self.pool->borrow_region(size)}; }, "size"_a,
+          "staging_region", [](PyPool& self, u64 size) { return PyRegion{self.pool->staging_region(size)}; }, "size"_a,
           Released())
       .def("write", &write, "ticket"_a, "peer"_a, "worker"_a, "key"_a, "remote_address"_a, "spans"_a, "on_gpu"_a)
       .def("take_completions", &take_completions)
-      .def("open_remote", &open_remote, "peer"_a, "worker"_a, "key"_a, "address"_a, "size"_a, "local"_a)
+      .def("open_remote", &open_remote, "peer"_a, "worker"_a, "key"_a, "address"_a, "size"_a, "local"_a, "receiver"_a)
       .def(
           "remove_peer", [](PyPool& self, nb::bytes peer) { self.pool->remove_peer(std::string(view(peer))); },
           "peer"_a)
       .def(
           "stats",
           [](PyPool& self, u64 number) {
-            auto [transfers, endpoints, keys] = ask(*self.pool, number, [](Endpoints& all) { return all.stats(); });
+            auto [transfers, endpoints, keys] =
+                ask(*self.pool, number, [](Endpoints& all, Inbound&) { return all.stats(); });
             return std::tuple(transfers, endpoints, keys);
           },
           "worker"_a)
@@ -122,7 +137,7 @@ void bind(nb::module_& m) {
           "lanes",
           [](PyPool& self, u64 number, nb::bytes peer) {
             return ask(*self.pool, number,
-                       [name = std::string(view(peer))](Endpoints& all) { return all.lanes(name); });
+                       [name = std::string(view(peer))](Endpoints& all, Inbound&) { return all.lanes(name); });
           },
           "worker"_a, "peer"_a)
       .def("close", [](PyPool& self) { return self.pool->close(); }, Released());

@@ -9,11 +9,10 @@ Extent with_link(std::span<const Extent> chain, u64 i) {
 
 }  // namespace
 
-Chain read_chain(const MemoryFile& file, Extent first, u64 bytes) {
-  Chain chain;
+bool read_chain(const MemoryFile& file, Extent first, u64 bytes, Chain& chain) {
+  chain.clear();
   auto add = [&](u8* data, u64 size) { chain.push_back({u64(data - file.arena()), padded(size)}); };
-  if (bytes > file.shape.arena_bytes || !file.walk(first, bytes, add)) chain.clear();
-  return chain;
+  return bytes > 0 && bytes <= file.shape.arena_bytes && file.walk(first, bytes, add);
 }
 
 Chain take_linked(const MemoryFile& file, FreeSpace& free, u64 bytes) {
@@ -37,6 +36,18 @@ bool claim_chain(FreeSpace& free, std::span<const Extent> chain) {
 
 void give_chain(FreeSpace& free, std::span<const Extent> chain) {
   for (u64 i = 0; i < chain.size(); ++i) free.give(with_link(chain, i));
+}
+
+void add_claims(std::vector<FreeSpace::Claim>& claims, std::span<const Extent> chain, u32 owner) {
+  for (u64 i = 0; i < chain.size(); ++i) claims.push_back({with_link(chain, i), owner});
+}
+
+bool adds_up(std::span<const Extent> chain, u64 bytes) {
+  for (const Extent& extent : chain) {
+    if (extent.length == 0 || extent.length > bytes || (extent.offset | extent.length) % kLineBytes) return false;
+    bytes -= extent.length;
+  }
+  return bytes == 0;
 }
 
 void write_to_chain(const MemoryFile& file, std::span<const Extent> chain, std::string_view bytes) {

@@ -23,7 +23,7 @@ struct Run {
   int error = 0;
 };
 
-std::vector<Run> plan_runs(const MemoryFile& file, std::span<const Table::Transfer> transfers, u64 max_bytes) {
+std::vector<Run> plan_runs(const MemoryFile& file, std::span<const IndexWriter::Transfer> transfers, u64 max_bytes) {
   struct Piece {
     u64 offset, size;
     u8* data;
@@ -81,7 +81,7 @@ std::vector<int> errors_of(std::span<const Run> runs, u64 transfers) {
 
 }  // namespace
 
-std::vector<int> DiskFile::write(std::span<const Table::Transfer> transfers) {
+std::vector<int> DiskFile::write(std::span<const IndexWriter::Transfer> transfers) {
   auto runs = plan_runs(file_, transfers, kWriteBytes);
   for (Run& run : runs) {
     Extent whole = run.on_disk;
@@ -94,7 +94,7 @@ std::vector<int> DiskFile::write(std::span<const Table::Transfer> transfers) {
 }
 
 // First whatever the page cache has. The rest is asked of the device all at once, and then waited for.
-std::vector<int> DiskFile::read(std::span<const Table::Transfer> transfers, std::span<const Extent> later) const {
+std::vector<int> DiskFile::read(std::span<const IndexWriter::Transfer> transfers, std::span<const Extent> later) const {
   auto runs = plan_runs(file_, transfers, kReadBytes);
   auto ask_for = [&](Extent extent) {
     posix_fadvise(fd_, kDiskHeaderBytes + extent.offset, extent.length, POSIX_FADV_WILLNEED);
@@ -112,6 +112,20 @@ std::vector<int> DiskFile::read(std::span<const Table::Transfer> transfers, std:
                 [&](u64 number) { runs[number].error = move_run(fd_, runs[number], preadv2, 0); });
   }
   return errors_of(runs, transfers.size());
+}
+
+int DiskFile::erase(std::span<const Extent> extents) {
+  static const u8 zeros[64 * kKiB]{};
+  u64 used = extents.empty() ? 0 : used_bytes();
+  for (Extent extent : extents) {
+    u64 at = kDiskHeaderBytes + extent.offset, end = kDiskHeaderBytes + std::min(extent.end(), used);
+    if (at >= end || fallocate(fd_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, at, end - at) == 0) continue;
+    if (errno == EOPNOTSUPP) punches_holes = false;
+    for (ssize_t written; at < end; at += written) {
+      if ((written = pwrite(fd_, zeros, std::min(end - at, sizeof zeros), at)) < 0) return errno;
+    }
+  }
+  return 0;
 }
 
 u64 DiskFile::used_bytes() const {

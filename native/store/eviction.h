@@ -12,26 +12,35 @@ constexpr u64 kMaxChore = 100 * kMillisecond;
 
 class EvictionOrder {
  public:
-  explicit EvictionOrder(const MemoryFile& file) : file_(file) {}
+  struct Storage {
+    Storage(u32 orders, u64 slots) : queues(2 * orders, slots) {}
+    SlotQueue::Storage queues;
+    SlotHeap::Places leases = std::make_shared<std::vector<u32>>();
+  };
 
-  void add(u32 slot, u64 stamp) { unleased_.set(slot, stamp); }
+  EvictionOrder(const MemoryFile& file, Storage& storage)
+      : file_(file), unleased_(storage.queues), leased_(storage.queues), by_lease_end_(storage.leases) {}
 
-  void remove(u32 slot) { unleased_.erase(slot), leased_.erase(slot), by_lease_end_.erase(slot); }
+  void add(u32 slot, u64 stamp) { unleased_.add(slot, stamp); }
+
+  void remove(u32 slot) {
+    if (!by_lease_end_.contains(slot)) return unleased_.erase(slot);
+    leased_.erase(slot), by_lease_end_.erase(slot);
+  }
 
   // The least recently used slot without a lease, unless no more than `spared` of those are left.
   std::optional<u32> oldest_unleased(u64 now, u64 spared) {
     while (!by_lease_end_.empty() && by_lease_end_.top().key <= now) {
       u32 slot = by_lease_end_.top().slot;
-      by_lease_end_.erase(slot);
-      leased_.erase(slot);
-      unleased_.set(slot, 0);
+      remove(slot);
+      add(slot, 0);
     }
     while (unleased_.size() > spared) {
       auto [stamp, slot] = oldest(unleased_, now);
       u64 leased_until = file_.hint(slot).leased_until;
       if (leased_until <= now || leased_until - now > 2 * kMaxLease) return slot;
       unleased_.erase(slot);
-      leased_.set(slot, stamp);
+      leased_.add(slot, stamp);
       by_lease_end_.set(slot, leased_until);
     }
     return {};
@@ -51,7 +60,7 @@ class EvictionOrder {
       u64 stamp = file_.hint(slot).stamp;
       // A hint from the far future is damage, and would keep its value for ever.
       if (stamp <= known || stamp > file_.shared().last_stamp) return queue.top();
-      queue.set(slot, stamp);
+      queue.erase(slot), queue.add(slot, stamp);
       if (stamp <= oldest_seen.key) oldest_seen = {stamp, slot};
       // After millions of reads, catching up would hold every writer up for seconds. A sample does meanwhile.
       if (steps % 64 == 0 && wall_ns() - now > kMaxChore) return oldest_seen;

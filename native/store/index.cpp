@@ -39,7 +39,7 @@ std::optional<Found> answer(const MemoryFile& file, std::span<Item> items, u64 n
   look_ahead(file, items, number);
   Item& item = items[number];
   auto found = find(file, item);
-  if (found && found->fields.expires_ns && found->fields.expires_ns <= now) found.reset();
+  if (found && found->fields.has_expired(now)) found.reset();
   item.status = found ? Status::kOk : Status::kMiss;
   item.size = found ? found->fields.size : 0;
   item.checksum = found ? found->fields.checksum : 0;
@@ -99,7 +99,8 @@ void find_existing(const MemoryFile& file, std::span<Item> items) {
   for (u64 i = 0, now = wall_ns(); i < items.size(); ++i) answer(file, items, i, now);
 }
 
-void find_prefix(const MemoryFile& file, std::span<Item> items, Stamps& stamps, u64 lease_ns, Transport via) {
+void find_prefix(const MemoryFile& file, std::span<Item> items, Stamps& stamps, u64 lease_ns, Transport via,
+                 Counting counting) {
   stamps.take(file);
   u64 now = wall_ns(), run = 0;
   for (; run < items.size(); ++run) {
@@ -111,13 +112,14 @@ void find_prefix(const MemoryFile& file, std::span<Item> items, Stamps& stamps, 
     if (lease_ns && until > hint.leased_until.load(kRelaxed)) hint.leased_until.store(until, kRelaxed);
   }
   for (Item& item : items.subspan(run)) item.status = Status::kMiss;
+  if (counting != Counting::kAll) return;
   Counters& counters = file.shared().counters[via];
   counters.prefix_keys.fetch_add(run < items.size() ? stamps.keys - items[0].position : run, kRelaxed);
   counters.prefix_hits.fetch_add(run, kRelaxed);
 }
 
 Reading::Reading(const MemoryFile& file, std::span<Item> items, Stamps& stamps, Options options)
-    : file_(file), items_(items), found_(items.size()), hold_(options.hold) {
+    : file_(file), items_(items), found_(items.size()), hold_(options.hold), counting_(options.counting) {
   stamps.take(file);
   spans.reserve(items.size());
   u64 now = wall_ns(), bytes = 0;
@@ -161,12 +163,16 @@ void Reading::confirm(Transport via) {
     Tier tier = item.from_disk ? kDiskTier : kMemoryTier;
     ++hits[tier], bytes[tier] += item.size;
   }
+  if (counting_ == Counting::kNothing) return;
   Counters& counters = file_.shared().counters[via];
   for (Tier tier : {kMemoryTier, kDiskTier}) {
     if (hits[tier]) counters.hits[tier].fetch_add(hits[tier], kRelaxed);
     if (bytes[tier]) counters.read_bytes[tier].fetch_add(bytes[tier], kRelaxed);
   }
+  if (counting_ != Counting::kAll) misses = 0;
   if (misses) counters.misses.fetch_add(misses, kRelaxed);
+  // A call has one namespace.
+  if (!items_.empty()) file_.read_counts.add(namespace_of(items_[0].name), hits[kMemoryTier] + hits[kDiskTier], misses);
 }
 
 }  // namespace tensorway

@@ -46,7 +46,8 @@ void look_ahead(const MemoryFile& file, std::span<const Item> items, u64 number)
 
 void find_existing(const MemoryFile& file, std::span<Item> items);
 // Marks the leading run that is present as kOk, used and leased, and the rest as kMiss.
-void find_prefix(const MemoryFile& file, std::span<Item> items, Stamps& stamps, u64 lease_ns, Transport via);
+void find_prefix(const MemoryFile& file, std::span<Item> items, Stamps& stamps, u64 lease_ns, Transport via,
+                 Counting counting);
 
 // One round of a get: construct, copy `spans`, then confirm(). A value on disk is left as kOnDisk.
 class Reading {
@@ -54,10 +55,13 @@ class Reading {
   struct Options {
     bool any_size;
     bool hold;  // an earlier round was disturbed
+    Counting counting;
   };
   Reading(const MemoryFile& file, std::span<Item> items, Stamps& stamps, Options options);
   // Turns kOk into kDisturbed for each value that changed under the copy.
   void confirm(Transport via);
+  // Whether all that has been copied of this item's spans so far belongs to it.
+  bool is_undisturbed(u32 item) const { return is_steady(file_, found_[item]); }
 
   std::vector<Span> spans;  // of the items that are kOk
 
@@ -66,6 +70,7 @@ class Reading {
   std::span<Item> items_;
   std::vector<Found> found_;
   bool hold_;
+  Counting counting_;
 };
 
 }  // namespace tensorway

@@ -15,7 +15,7 @@
 
 #include "base.h"
 #include "copy/crc32c.h"
-#include "store/pulse.h"
+#include "store/liveness.h"
 
 namespace tensorway {
 
@@ -58,7 +58,8 @@ struct Link {
   u32 computed_check(u64 own_offset) const { return crc32c(&next, sizeof next, crc32c(&own_offset, 8)); }
 };
 
-// The space that one writer may be copying into. Writer n holds an OFD lock on byte n of the file.
+// The space that one writer may be copying into. Writer n holds an OFD lock on byte n of the file. Until the commit,
+// the place of its first name holds the hash of the namespace that it counts against.
 struct Reservation {
   Extent first;
   std::atomic<u64> bytes;
@@ -72,11 +73,12 @@ struct Membership {
 
 struct Control {
   Header header;
+  u64 started_ns;  // when the last node to use the file started, or zero. Python keeps it, as it does the header.
   alignas(kLineBytes) std::atomic<u64> last_version;
   alignas(kLineBytes) std::atomic<u64> served_revision;  // zero outside a cluster, and between two revisions
   Membership membership;
   u64 disk_id;  // of the disk file that the stubs point into
-  alignas(kLineBytes) Pulse pulse;
+  alignas(kLineBytes) Liveness liveness;
   alignas(4096) Reservation writers[kMaxWriters];
 };
 
@@ -98,10 +100,11 @@ struct EntryFields {
   u32 checksum;  // of the name and the value
   u16 name_bytes;
   Tier tier;
-  u8 unused;
+  u8 pin;     // zero: it may be evicted. Otherwise the number of copies that its writer wants in a cluster.
   u32 check;  // of what precedes
 
   u32 computed_check() const { return crc32c(this, offsetof(EntryFields, check)); }
+  bool has_expired(u64 now) const { return expires_ns && expires_ns <= now; }
 };
 
 // The fields and the record are steady while the version is the same and not zero. Versions never repeat.
@@ -137,6 +140,7 @@ struct alignas(512) Counters {
   std::atomic<u64> puts, written_bytes;
   std::atomic<u64> prefix_keys, prefix_hits;
   Latency gets_took, puts_took;
+  std::atomic<u64> further_hits;  // of write-once keys, past the first node of their order
 };
 
 struct Shared {
@@ -145,7 +149,7 @@ struct Shared {
 };
 
 static_assert(sizeof(Header) == 56 && sizeof(Bucket) == kLineBytes && sizeof(Entry) == kLineBytes);
-static_assert(sizeof(Counters) == 512);
+static_assert(sizeof(Counters) == 512 && offsetof(Control, liveness) == 192);
 static_assert(std::atomic<u64>::is_always_lock_free);
 
 struct Offsets {

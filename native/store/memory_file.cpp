@@ -65,8 +65,8 @@ void make_huge_pages(int fd, u64 file_bytes) {
   munmap(base, file_bytes);
 }
 
-MemoryFile::MemoryFile(int fd, Role role)
-    : shape(read_shape(fd)), offsets_(shape), base_(map_aligned(fd, offsets_.end)) {
+MemoryFile::MemoryFile(int fd, Role role, int read_counts_fd)
+    : shape(read_shape(fd)), read_counts(read_counts_fd), offsets_(shape), base_(map_aligned(fd, offsets_.end)) {
   madvise(base_, offsets_.end, MADV_DONTDUMP);
   expect_races(base_, offsets_.end);
   if (role == kClient) mprotect(base_, offsets_.shared, PROT_READ);
@@ -84,6 +84,11 @@ void MemoryFile::prefault(Role role) {
       madvise(base_ + start, bytes, role == kNode ? kPopulateWrite : kPopulateRead);
     }
   });
+}
+
+void MemoryFile::discard(Extent extent) const {
+  u64 begin = round_up(extent.offset, Offsets::kAlignment), end = extent.end() - extent.end() % Offsets::kAlignment;
+  if (begin < end) madvise(arena() + begin, end - begin, MADV_REMOVE);
 }
 
 bool MemoryFile::follow_link(Extent& cursor) const {

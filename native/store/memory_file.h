@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "store/layout.h"
+#include "store/read_counts.h"
 
 namespace tensorway {
 
@@ -16,11 +17,12 @@ class MemoryFile {
  public:
   enum Role { kNode, kClient };
   // The mapping outlives `fd`. Fails with EBADMSG if the header is damaged or of another version.
-  MemoryFile(int fd, Role role);
+  MemoryFile(int fd, Role role, int read_counts_fd = -1);
   ~MemoryFile();
   MemoryFile(const MemoryFile&) = delete;
 
   const Shape shape;
+  const ReadCounts read_counts;
 
   Control& control() const { return *at<Control>(0); }
   Bucket& bucket(u64 number) const { return at<Bucket>(offsets_.buckets)[number]; }
@@ -43,6 +45,9 @@ class MemoryFile {
     }
     return true;
   }
+
+  // Gives the pages that lie wholly inside this part of the arena back to the system.
+  void discard(Extent extent) const;
 
   // Adds the spans of the value in the record at `cursor`.
   bool walk_value(Extent& cursor, const Item& item, u32 number, std::vector<Span>& spans) const;

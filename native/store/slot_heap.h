@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -16,6 +17,12 @@ class SlotHeap {
     u32 slot;
   };
 
+  // Where each slot is. Heaps that never hold the same slot at once may share this.
+  using Places = std::shared_ptr<std::vector<u32>>;
+  explicit SlotHeap(Places places = std::make_shared<std::vector<u32>>())
+      : shared_(std::move(places)), places_(*shared_) {}
+
+  bool contains(u32 slot) const { return slot < places_.size() && places_[slot] != kAbsent; }
   bool empty() const { return nodes_.empty(); }
   u64 size() const { return nodes_.size(); }
   Node top() const { return nodes_.front(); }
@@ -32,7 +39,7 @@ class SlotHeap {
   }
 
   void erase(u32 slot) {
-    if (slot >= places_.size() || places_[slot] == kAbsent) return;
+    if (!contains(slot)) return;
     Node last = nodes_.back();
     nodes_.pop_back();
     if (last.slot != slot) sift(places_[slot], last);
@@ -67,7 +74,8 @@ class SlotHeap {
   }
 
   std::vector<Node> nodes_;
-  std::vector<u32> places_;
+  Places shared_;
+  std::vector<u32>& places_;
 };
 
 }  // namespace tensorway

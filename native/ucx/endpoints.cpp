@@ -29,10 +29,10 @@ std::shared_ptr<ucp_worker> Endpoints::add_worker() {
 
 void Endpoints::start(Transfer transfer) {
   auto endpoint = find(*transfer.target);
-  if (endpoint->flights.empty()) endpoint->progress_at = steady_ns();
-  Flight& flight = endpoint->flights.emplace_back(std::move(transfer), endpoint.get(), ++transfers_);
+  if (endpoint->operations.empty()) endpoint->progress_at = steady_ns();
+  Operation& operation = endpoint->operations.emplace_back(std::move(transfer), endpoint.get(), ++transfers_);
   wake(*endpoint, UCS_OK);
-  if (endpoint->handle) issue(flight);
+  if (endpoint->handle) issue(operation);
 }
 
 std::shared_ptr<Endpoints::Endpoint> Endpoints::find(const Target& target) {
@@ -89,31 +89,31 @@ void Endpoints::on_socket(Endpoint& endpoint) {
   while (endpoint.hung_up && ucp_worker_progress(endpoint.worker.get())) continue;
   if (address.empty() || endpoint.handle) return;
   connect(endpoint, address.data());
-  for (Flight& flight : endpoint.flights) issue(flight);
+  for (Operation& operation : endpoint.operations) issue(operation);
 }
 
-void Endpoints::issue(Flight& flight) {
-  Endpoint& endpoint = *flight.endpoint;
+void Endpoints::issue(Operation& operation) {
+  Endpoint& endpoint = *operation.endpoint;
   if (endpoint.fault != UCS_OK) return;
-  const std::string& key = flight.transfer.target->key;
+  const std::string& key = operation.transfer.target->key;
   if (auto place = endpoint.keys.find(key); place != endpoint.keys.end()) {
-    flight.key = place->second;
+    operation.key = place->second;
   } else {
     ucp_rkey_h unpacked;
-    flight.refusal = ucp_ep_rkey_unpack(endpoint.handle, key.data() + sizeof(Region::Label), &unpacked);
-    if (flight.refusal != UCS_OK) return await_answers(flight, 0);
+    operation.refusal = ucp_ep_rkey_unpack(endpoint.handle, key.data() + sizeof(Region::Label), &unpacked);
+    if (operation.refusal != UCS_OK) return await_answers(operation, 0);
     if (endpoint.keys.size() >= kMaxKeysPerEndpoint) endpoint.keys.clear();
-    flight.key = endpoint.keys[key] = Key(unpacked, ucp_rkey_destroy);
+    operation.key = endpoint.keys[key] = Key(unpacked, ucp_rkey_destroy);
   }
   auto region = load<Region::Label>(key.data());
-  bool by_messages = (endpoint.on_tcp && !endpoint.on_rdma) || (endpoint.on_shm && !flight.transfer.is_read);
+  bool by_messages = (endpoint.on_tcp && !endpoint.on_rdma) || (endpoint.on_shm && !operation.transfer.is_read);
   // Only UCX can copy into a GPU.
-  by_messages && !region.cuda ? issue_messages(flight, region.id) : issue_one_sided(flight);
+  by_messages && !region.cuda ? issue_messages(operation, region.id) : issue_one_sided(operation);
 }
 
 // The first fault takes an endpoint out of the cache, so that the next transfer connects anew.
 void Endpoints::wake(Endpoint& endpoint, ucs_status_t fault) {
-  has_news_ = true;
+  has_events_ = true;
   if (!std::exchange(endpoint.listed_busy, true)) busy_.push_back(open_.at(endpoint.name));
   if (fault != UCS_OK && endpoint.fault == UCS_OK) {
     endpoint.fault = fault;
@@ -121,10 +121,10 @@ void Endpoints::wake(Endpoint& endpoint, ucs_status_t fault) {
   }
 }
 
-void Endpoints::tend() {
-  has_news_ = false;
+void Endpoints::poll() {
+  has_events_ = false;
   u64 now = steady_ns();
-  busy_.remove_if([&](const auto& endpoint) { return !(endpoint->listed_busy = tend(*endpoint, now)); });
+  busy_.remove_if([&](const auto& endpoint) { return !(endpoint->listed_busy = poll(*endpoint, now)); });
   // The other endpoints must then connect again, so this waits until there are as many stale sockets as those.
   bool overdue = now > replaced_at_ + kReplaceNs || stale_sockets_ > open_.size() + kSpareSockets;
   if (stale_sockets_ > open_.size() && overdue) replace_worker();
@@ -139,30 +139,30 @@ void Endpoints::replace_worker() {
   current_.reset(), stale_sockets_ = 0, replaced_at_ = steady_ns();
 }
 
-bool Endpoints::tend(Endpoint& endpoint, u64 now) {
+bool Endpoints::poll(Endpoint& endpoint, u64 now) {
   if (!endpoint.unflushed.empty() && endpoint.fault == UCS_OK) flush(endpoint);
-  while (!endpoint.flights.empty()) {
-    Flight& flight = endpoint.flights.front();
-    if (flight.requests || (flight.unanswered && endpoint.fault == UCS_OK)) break;
+  while (!endpoint.operations.empty()) {
+    Operation& operation = endpoint.operations.front();
+    if (operation.requests || (operation.unanswered && endpoint.fault == UCS_OK)) break;
     // Not the requests' own statuses: as an endpoint closes, UCX completes its waiting flush with success.
-    ucs_status_t status = flight.refusal != UCS_OK ? flight.refusal : endpoint.fault;
-    auto done = std::move(flight.transfer.done);
-    awaiting_answers_.erase(flight.ticket);
-    endpoint.flights.pop_front();
+    ucs_status_t status = operation.refusal != UCS_OK ? operation.refusal : endpoint.fault;
+    auto done = std::move(operation.transfer.done);
+    awaiting_answers_.erase(operation.ticket);
+    endpoint.operations.pop_front();
     endpoint.progress_at = now;
     done(status);
   }
   if (endpoint.hung_up) wake(endpoint, UCS_ERR_CONNECTION_RESET);
-  if (endpoint.retiring && endpoint.flights.empty()) wake(endpoint, UCS_ERR_CANCELED);
-  if (!endpoint.flights.empty() && now > endpoint.progress_at + timeout_ns_) wake(endpoint, UCS_ERR_TIMED_OUT);
-  if (endpoint.fault == UCS_OK) return !endpoint.flights.empty();
+  if (endpoint.retiring && endpoint.operations.empty()) wake(endpoint, UCS_ERR_CANCELED);
+  if (!endpoint.operations.empty() && now > endpoint.progress_at + timeout_ns_) wake(endpoint, UCS_ERR_TIMED_OUT);
+  if (endpoint.fault == UCS_OK) return !endpoint.operations.empty();
 
   if (endpoint.handle) close(endpoint);
   if (UCS_PTR_IS_PTR(endpoint.closing)) {
     if (ucp_request_check_status(endpoint.closing) == UCS_INPROGRESS) return true;
     ucp_request_free(std::exchange(endpoint.closing, nullptr));
   }
-  return !endpoint.flights.empty();
+  return !endpoint.operations.empty();
 }
 
 // A graceful close would wait for the peer. This one completes the endpoint's requests by itself.
@@ -190,12 +190,12 @@ void Endpoints::close_all() {
 
 void Endpoints::abandon() {
   for (const auto& endpoint : busy_) {
-    for (Flight& flight : endpoint->flights) flight.key.reset();
+    for (Operation& operation : endpoint->operations) operation.key.reset();
     endpoint->worker.reset();
   }
   workers_.clear();
   for (const auto& endpoint : std::exchange(busy_, {})) {
-    for (Flight& flight : endpoint->flights) flight.transfer.done(endpoint->fault);
+    for (Operation& operation : endpoint->operations) operation.transfer.done(endpoint->fault);
   }
 }
 

@@ -43,10 +43,10 @@ class Endpoints {
   // An endpoint whose oldest transfer makes no progress for `timeout_ns` is closed.
   Endpoints(const Context& context, SocketSet& sockets, u64 timeout_ns);
 
-  // A write is not done until a later tend().
+  // A write is not done until a later poll().
   void start(Transfer transfer);
   // Flushes the new writes, reports what has finished, and closes what has failed. Call it after any progress.
-  void tend();
+  void poll();
   // Their transfers fail with UCS_ERR_CANCELED.
   void close(const std::string& peer);
   void close_all();
@@ -57,7 +57,7 @@ class Endpoints {
   const std::vector<std::shared_ptr<ucp_worker>>& workers() const { return workers_; }
 
   bool busy() const { return !busy_.empty() || stale_sockets_ > open_.size(); }
-  bool has_news() const { return has_news_; }
+  bool has_events() const { return has_events_; }
   Stats stats() const;
   std::vector<std::string> lanes(const std::string& peer) const;
 
@@ -70,7 +70,7 @@ class Endpoints {
     bool cuda;
     std::vector<ucp_dt_iov_t> local;
   };
-  struct Flight {
+  struct Operation {
     Transfer transfer;
     Endpoint* endpoint;
     u64 ticket;
@@ -89,8 +89,8 @@ class Endpoints {
     ucp_ep_h handle = nullptr;       // null until that process has sent its address, and once it is being closed
     ucs_status_t fault = UCS_OK;
     std::map<std::string, Key> keys;
-    std::list<Flight> flights;   // oldest first
-    std::vector<u64> unflushed;  // tickets
+    std::list<Operation> operations;  // oldest first
+    std::vector<u64> unflushed;       // tickets
     u64 progress_at = 0;
     void* closing = nullptr;
     bool on_tcp = false, on_shm = false, on_rdma = false;
@@ -101,9 +101,9 @@ class Endpoints {
   std::shared_ptr<Endpoint> find(const Target& target);
   void connect(Endpoint& endpoint, const char* address);
   void on_socket(Endpoint& endpoint);
-  void issue(Flight& flight);
-  // Whether it still needs tending.
-  bool tend(Endpoint& endpoint, u64 now);
+  void issue(Operation& operation);
+  // Whether it still needs polling.
+  bool poll(Endpoint& endpoint, u64 now);
   void wake(Endpoint& endpoint, ucs_status_t fault);
   void close(Endpoint& endpoint);
   void replace_worker();
@@ -111,15 +111,15 @@ class Endpoints {
   std::shared_ptr<ucp_worker> add_worker();
 
   // In requests.cpp.
-  void issue_one_sided(Flight& flight);
-  void issue_messages(Flight& flight, u64 region);
+  void issue_one_sided(Operation& operation);
+  void issue_messages(Operation& operation, u64 region);
   void flush(Endpoint& endpoint);
-  void await_answers(Flight& flight, u64 answers);
-  void count(Flight& flight, void* request);
+  void await_answers(Operation& operation, u64 answers);
+  void count(Operation& operation, void* request);
   static ucs_status_t on_answer(void* self, const void* header, size_t header_bytes, void* data, size_t size,
                                 const ucp_am_recv_param_t* message);
-  static ucp_request_param_t param_for(Flight& flight, bool cuda);
-  static void note_progress(Flight& flight, ucs_status_t status);
+  static ucp_request_param_t param_for(Operation& operation, bool cuda);
+  static void note_progress(Operation& operation, ucs_status_t status);
 
   const Context& context_;
   SocketSet& sockets_;
@@ -128,9 +128,9 @@ class Endpoints {
   std::shared_ptr<ucp_worker> current_;  // for new endpoints; made on demand
   u64 stale_sockets_ = 0;                // on the current worker
   std::map<std::pair<std::string, std::string>, std::shared_ptr<Endpoint>> open_;
-  std::list<std::shared_ptr<Endpoint>> busy_;  // with transfers, or failed, or being closed
-  std::map<u64, Flight*> awaiting_answers_;    // by ticket
-  bool has_news_ = false;
+  std::list<std::shared_ptr<Endpoint>> busy_;   // with transfers, or failed, or being closed
+  std::map<u64, Operation*> awaiting_answers_;  // by ticket
+  bool has_events_ = false;
   u64 transfers_ = 0, replaced_at_ = 0;
 };
 

@@ -11,12 +11,14 @@ constexpr u64 kStopNs = 5 * kSecond;
 
 class Remote : public RemoteMemory {
  public:
-  Remote(std::weak_ptr<Worker> worker, Target target, u64 address, u64 size, std::shared_ptr<Region> local)
+  Remote(std::weak_ptr<Worker> worker, Target target, u64 address, u64 size, std::shared_ptr<Region> local,
+         Inbound::Address receiver)
       : worker_(std::move(worker)),
         target_(std::make_shared<Target>(std::move(target))),
         address_(address),
         size_(size),
-        local_(std::move(local)) {}
+        local_(std::move(local)),
+        receiver_(std::move(receiver)) {}
   ~Remote() override { cancel(); }
 
   Span local() const override { return {local_->data, local_->size}; }
@@ -46,7 +48,8 @@ class Remote : public RemoteMemory {
   }
 
   void cancel() override {
-    if (auto worker = worker_.lock()) worker->post([target = target_](Endpoints& all) { all.close(target->peer); });
+    if (auto worker = worker_.lock())
+      worker->post([target = target_](Endpoints& all, Inbound&) { all.close(target->peer); });
   }
 
  private:
@@ -54,6 +57,7 @@ class Remote : public RemoteMemory {
   const std::shared_ptr<const Target> target_;
   const u64 address_, size_;
   const std::shared_ptr<Region> local_;
+  const Inbound::Address receiver_;
   std::future<ucs_status_t> result_;
 };
 
@@ -96,12 +100,12 @@ void Pool::remove_region(const std::shared_ptr<Region>& region) {
   }
 }
 
-std::shared_ptr<Region> Pool::borrow_region(u64 size) {
+std::shared_ptr<Region> Pool::staging_region(u64 size) {
   auto lock = lock_open();
-  for (const auto& region : for_loan_) {
+  for (const auto& region : staging_) {
     if (region.use_count() == 1 && region->size == size) return region;
   }
-  return for_loan_.emplace_back(std::make_shared<Region>(context_, nullptr, size, false, false));
+  return staging_.emplace_back(std::make_shared<Region>(context_, nullptr, size, false, false));
 }
 
 void Pool::write(u64 ticket, std::shared_ptr<const Target> target, std::vector<Piece> pieces) {
@@ -125,15 +129,16 @@ std::vector<Pool::Completion> Pool::take_completions() {
   return std::exchange(completions_->list, {});
 }
 
-std::shared_ptr<RemoteMemory> Pool::open_remote(Target target, u64 address, u64 size, std::shared_ptr<Region> local) {
+std::shared_ptr<RemoteMemory> Pool::open_remote(Target target, u64 address, u64 size, std::shared_ptr<Region> local,
+                                                Inbound::Address receiver) {
   auto lock = lock_open();
   auto worker = workers_[next_reader_++ % workers_.size()];
-  return std::make_shared<Remote>(worker, std::move(target), address, size, std::move(local));
+  return std::make_shared<Remote>(worker, std::move(target), address, size, std::move(local), std::move(receiver));
 }
 
 void Pool::remove_peer(const std::string& peer) {
   std::lock_guard lock(mutex_);
-  for (const auto& worker : workers_) worker->post([peer](Endpoints& endpoints) { endpoints.close(peer); });
+  for (const auto& worker : workers_) worker->post([peer](Endpoints& endpoints, Inbound&) { endpoints.close(peer); });
 }
 
 bool Pool::close() {
@@ -142,7 +147,7 @@ bool Pool::close() {
   std::unique_lock lock(mutex_);
   auto context = std::move(context_);
   auto workers = std::exchange(workers_, {});
-  auto regions = std::pair(std::exchange(regions_, {}), std::exchange(for_loan_, {}));
+  auto regions = std::pair(std::exchange(regions_, {}), std::exchange(staging_, {}));
   lock.unlock();
 
   for (const auto& worker : workers) worker->stop();

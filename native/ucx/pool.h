@@ -24,16 +24,18 @@ class Pool {
 
   std::shared_ptr<Region> add_region(u8* data, u64 size, bool cuda, bool writable);
   void remove_region(const std::shared_ptr<Region>& region);
-  // Memory that stays mapped until the pool closes, since a peer may ask for it late. It is lent again once the
-  // borrower and its transfers have let go of it.
-  std::shared_ptr<Region> borrow_region(u64 size);
+  // Memory that stays mapped until the pool closes, since a peer may ask for it late. It is reused once the
+  // caller and its transfers have let go of it.
+  std::shared_ptr<Region> staging_region(u64 size);
 
   // Queues a write on the next worker in rotation.
   void write(u64 ticket, std::shared_ptr<const Target> target, std::vector<Piece> pieces);
   // Waits for some. Empty once the pool is closed and all have been taken.
   std::vector<Completion> take_completions();
   // Reads of the peer's `size` bytes at `address` into `local`, through the next worker in a rotation of their own.
-  std::shared_ptr<RemoteMemory> open_remote(Target target, u64 address, u64 size, std::shared_ptr<Region> local);
+  // It keeps `receiver`, the address at which that peer reads from us.
+  std::shared_ptr<RemoteMemory> open_remote(Target target, u64 address, u64 size, std::shared_ptr<Region> local,
+                                            Inbound::Address receiver);
   void remove_peer(const std::string& peer);
   // False if a worker is stuck inside UCX. Memory that the pool was given must then never be freed.
   bool close();
@@ -51,7 +53,7 @@ class Pool {
   std::shared_ptr<Context> context_;
   std::vector<std::shared_ptr<Worker>> workers_;
   std::multimap<const u8*, std::shared_ptr<Region>> regions_;
-  std::vector<std::shared_ptr<Region>> for_loan_;
+  std::vector<std::shared_ptr<Region>> staging_;
   const std::shared_ptr<Completions> completions_ = std::make_shared<Completions>();
   u64 next_writer_ = 0, next_reader_ = 0;
   bool stuck_ = false;

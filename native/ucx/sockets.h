@@ -45,7 +45,7 @@ class SocketSet {
 
   // `on_change` must take all that is waiting, and may destroy the socket.
   void add(Socket& socket, std::function<void()> on_change);
-  // Calls it for those that have news. False if none had.
+  // Calls it for those that have events. False if none had.
   bool dispatch();
 
   const int fd;

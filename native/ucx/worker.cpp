@@ -14,7 +14,7 @@ namespace {
 // About what a sleep and a wake-up cost, so a stream of messages never pays for one.
 constexpr u64 kSpinNs = 20'000;
 // How often deadlines are checked while there are transfers.
-constexpr int kTendMilliseconds = 20;
+constexpr int kPollMilliseconds = 20;
 // How often the sockets are checked while it is too busy to sleep.
 constexpr u64 kSocketsNs = kMillisecond;
 constexpr u64 kCloseNs = 2 * kSecond;
@@ -57,7 +57,8 @@ bool Worker::post(Task task) {
 
 void Worker::start(Transfer transfer) {
   auto shared = std::make_shared<Transfer>(std::move(transfer));
-  if (!post([shared](Endpoints& endpoints) { endpoints.start(std::move(*shared)); })) shared->done(UCS_ERR_CANCELED);
+  if (!post([shared](Endpoints& endpoints, Inbound&) { endpoints.start(std::move(*shared)); }))
+    shared->done(UCS_ERR_CANCELED);
 }
 
 void Worker::stop() {
@@ -75,11 +76,11 @@ void Worker::run() {
     bool active = run_tasks();
     active |= progress();
     // Progress can finish a request and still return zero.
-    active |= endpoints_.has_news();
-    endpoints_.tend();
+    active |= endpoints_.has_events();
+    endpoints_.poll();
     u64 now = steady_ns();
     if (now >= sockets_due_at_) active |= sockets_.dispatch(), sockets_due_at_ = now + kSocketsNs;
-    if (active || endpoints_.has_news()) {
+    if (active || endpoints_.has_events()) {
       active_at = now;
     } else if (now - active_at < kSpinNs) {
       spin_pause();  // A yield would cost a whole time slice on a busy host.
@@ -91,7 +92,7 @@ void Worker::run() {
 
   run_tasks();
   endpoints_.close_all();
-  for (u64 deadline = steady_ns() + kCloseNs; endpoints_.busy() && steady_ns() < deadline; endpoints_.tend()) {
+  for (u64 deadline = steady_ns() + kCloseNs; endpoints_.busy() && steady_ns() < deadline; endpoints_.poll()) {
     progress();
   }
   endpoints_.abandon();
@@ -113,7 +114,7 @@ bool Worker::run_tasks() {
     tasks.swap(tasks_);
     has_tasks_ = false;
   }
-  for (Task& task : tasks) task(endpoints_);
+  for (Task& task : tasks) task(endpoints_, inbound_);
   return true;
 }
 
@@ -127,7 +128,7 @@ bool Worker::sleep() {
   inbound_.for_each_worker(watch);
   for (const auto& outbound : endpoints_.workers()) watch(outbound.get());
   if (!armed) return false;
-  poll(watched.data(), watched.size(), endpoints_.busy() ? kTendMilliseconds : -1);
+  ::poll(watched.data(), watched.size(), endpoints_.busy() ? kPollMilliseconds : -1);
   if (eventfd_t count; watched[0].revents) eventfd_read(wakeup_fd_, &count);
   if (watched[1].revents) sockets_due_at_ = 0;
   return true;

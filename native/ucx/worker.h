@@ -14,7 +14,7 @@ namespace tensorway::ucx {
 
 class Worker {
  public:
-  using Task = std::function<void(Endpoints&)>;
+  using Task = std::function<void(Endpoints&, Inbound&)>;
 
   // The thread shares the worker until it ends.
   static std::shared_ptr<Worker> launch(std::shared_ptr<Context> context, u64 timeout_ns);
@@ -29,8 +29,6 @@ class Worker {
   void stop();
   // Whether the thread has ended, so that UCX touches no memory on this worker's behalf any more.
   bool wait_until_stopped(u64 ns) const;
-
-  const std::string& address() const { return inbound_.address; }
 
  private:
   void run();

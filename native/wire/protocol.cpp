@@ -34,9 +34,10 @@ std::vector<Item> Frame::questions() const {
   std::vector<Item> items(header.keys);
   for (u64 i = 0; i < items.size(); ++i) {
     if (names.size() < sizeof(NameHeader)) malformed();
-    auto [namespace_bytes, key_bytes] = load<NameHeader>(names.data());
-    u64 length = sizeof(NameHeader) + namespace_bytes + key_bytes;
-    if (namespace_bytes > kMaxNamespaceBytes || key_bytes > kMaxKeyBytes || length > names.size()) malformed();
+    auto name = load<NameHeader>(names.data());
+    u64 length = name.name_bytes();
+    if (name.namespace_bytes > kMaxNamespaceBytes || name.key_bytes > kMaxKeyBytes || length > names.size())
+      malformed();
     auto [size, checksum, position] = load<WireItem>(&body[i * sizeof(WireItem)]);
     items[i] = {names.substr(0, length), crc32c(names.data(), length), position, size, checksum, Status::kOk};
     names.remove_prefix(length);

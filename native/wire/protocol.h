@@ -4,6 +4,7 @@
 // - kGet: the reply is followed by the values that are kOk, and then by each item's status again, since a value may
 //   change while it is sent.
 // - kPut: the request is followed by the values, and then by a checksum for each.
+// - In either, a header that says `striped` has its values spread as streams.h tells.
 // - kReserve and kCommit: a put by a client that maps the file, and copies between the two.
 // - kFetch: such a client has values brought from disk into memory. Those that were are kOk.
 // - kControl: the body is a message for the Python side.
@@ -34,13 +35,21 @@ struct FrameHeader {
   u32 body_bytes;
   u32 keys;
   Op op;
-  u8 any_size, hold;
-  u8 follows;  // a put that was sent before the last was answered: if that found no room, this does not wait for any
+  u8 any_size;
+  union {
+    u8 hold;  // of a get
+    u8 pin;   // of a put: see EntryFields
+  };
+  // A put that was sent before the last was answered: if that found no room, this does not wait for any.
+  u8 follows : 1;
+  Counting counting : 2;
+  u8 striped : 1;  // the values that follow are spread over the connection's Streams
+  u8 unused : 4;
   u64 membership_revision;
   Stamps stamps;
   u64 own_keys;     // see PutTerms
   u64 duration_ns;  // a TTL or a lease
-  u64 patience_ns;
+  u64 max_wait_ns;
   Grant grant;  // a request sets only the bytes that it wants
   u64 extents;
 };

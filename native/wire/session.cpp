@@ -11,6 +11,22 @@ u64 value_bytes(std::span<const Item> items) {
   return bytes;
 }
 
+// A value may be evicted while it is sent, and its space given to another namespace's. So a scoped client gets only
+// bytes that were copied out and then found to be its own, and zeros for the rest.
+void send_checked(Socket& socket, const Reading& reading, std::span<const Span> spans, bool more) {
+  constexpr u64 kBufferBytes = 256 * kKiB;
+  auto buffer = std::make_unique_for_overwrite<u8[]>(kBufferBytes);
+  for (SpanCursor source({spans.begin(), spans.end()}); !source.done();) {
+    u64 filled = 0;
+    for (const Span& span : source.take(kBufferBytes)) {
+      std::memcpy(&buffer[filled], span.data, span.size);
+      if (!reading.is_undisturbed(span.item)) std::memset(&buffer[filled], 0, span.size);
+      filled += span.size;
+    }
+    socket.send({{{buffer.get(), filled}}}, {}, more || !source.done());
+  }
+}
+
 }  // namespace
 
 std::optional<std::string> Session::serve() {
@@ -29,7 +45,15 @@ std::optional<std::string> Session::serve() {
 
 void Session::reply_control(std::string body) { Frame{{.op = Op::kControl}, std::move(body)}.send(socket_); }
 
+void Session::tally(std::string_view space, u64 misses, u64 prefix_keys, u64 prefix_hits, u64 further_hits) {
+  store_.file.read_counts.add(space, 0, misses);
+  Counters& counters = store_.file.shared().counters[via_];
+  counters.misses += misses, counters.further_hits += further_hits;
+  counters.prefix_keys += prefix_keys, counters.prefix_hits += prefix_hits;
+}
+
 void Session::use_ucx(std::shared_ptr<RemoteMemory> client) {
+  if (scope_) fail(EACCES, "UCX is outside its token's scope");
   if (via_ != kTcp) fail(EPROTO, "this connection has its transport");
   client_ = std::move(client), via_ = kUcx;
   read_client({});
@@ -38,11 +62,13 @@ void Session::use_ucx(std::shared_ptr<RemoteMemory> client) {
 void Session::answer(const Frame& request) {
   const FrameHeader& header = request.header;
   std::vector<Item> items = request.questions();
-  PutTerms terms{header.duration_ns, header.own_keys, via_, header.membership_revision};
-  u64 patience_ns = std::min(header.patience_ns, 30 * kSecond);
-  for (const Item& item : items) {
-    if (header.op != Op::kGet && header.op != Op::kFetch && item.size > store_.max_value_bytes())
-      fail(EPROTO, "a value is too large");
+  check_scope(header.op, items);
+  PutTerms terms{header.duration_ns, header.own_keys, via_, header.membership_revision, header.pin};
+  u64 max_wait_ns = std::min(header.max_wait_ns, 30 * kSecond);
+  if (header.op == Op::kPut || header.op == Op::kReserve || header.op == Op::kCommit) {
+    for (const Item& item : items) {
+      if (item.size > store_.max_value_bytes()) fail(EPROTO, "a value is too large");
+    }
   }
   if (via_ != kShm && (header.op == Op::kReserve || header.op == Op::kCommit)) {
     fail(EPROTO, "a reservation needs shared memory");
@@ -65,20 +91,23 @@ void Session::answer(const Frame& request) {
       find_existing(store_.file, items);
       break;
     case Op::kMatch:
-      find_prefix(store_.file, items, reply.header.stamps, header.duration_ns, via_);
+      // A lease holds memory, which a read-only token may not.
+      find_prefix(store_.file, items, reply.header.stamps, scope_ && scope_->is_read_only ? 0 : header.duration_ns,
+                  via_, header.counting);
       break;
     case Op::kDelete:
       store_.remove(writer_, items, terms.revision);
       break;
     case Op::kVerify:
-      store_.verify(items);
+      store_.verify(items, !scope_);
       break;
     case Op::kPut:
-      receive_values(items, terms, header.follows && found_no_room_ ? 0 : patience_ns);
+      receive_values(items, terms, header.follows && found_no_room_ ? 0 : max_wait_ns, header.striped);
       counters.puts_took.add_since(started);
       break;
     case Op::kReserve:
-      reply.header.grant = store_.reserve(writer_, header.grant.bytes, terms, patience_ns);
+      reply.header.grant = store_.reserve(writer_, header.grant.bytes, items, terms, max_wait_ns);
+      if (reply.header.grant.bytes == 0) store_.turn_away(items, terms.pin);
       break;
     case Op::kCommit:
       reply.header.grant = store_.commit(writer_, items, terms, header.grant.bytes);
@@ -90,11 +119,21 @@ void Session::answer(const Frame& request) {
   reply.send(socket_);
 }
 
-// Sent straight from the arena with nothing pinned, so a stalled reader withholds no space.
+void Session::check_scope(Op op, std::span<const Item> items) const {
+  if (!scope_) return;
+  bool reads = op == Op::kGet || op == Op::kExists || op == Op::kMatch || op == Op::kFetch || op == Op::kVerify;
+  auto is_open = [&](const Item& item) { return scope_->namespaces.contains(namespace_of(item.name)); };
+  if ((scope_->is_read_only && !reads) || !std::ranges::all_of(items, is_open)) {
+    fail(EACCES, "a request is outside its token's scope");
+  }
+}
+
+// Sent straight from the arena with nothing held, so a stalled reader withholds no space.
 void Session::send_values(const FrameHeader& request, std::span<Item> items) {
   Frame reply{{.op = Op::kGet, .stamps = request.stamps}};
   store_.fetch(items, request.any_size);
-  Reading reading(store_.file, items, reply.header.stamps, {request.any_size != 0, request.hold != 0});
+  Reading reading(store_.file, items, reply.header.stamps,
+                  {request.any_size != 0, request.hold != 0, request.counting});
   reply.set_answers(items);
   if (client_ && !reading.spans.empty()) {
     std::vector<WireExtent> extents;
@@ -102,6 +141,15 @@ void Session::send_values(const FrameHeader& request, std::span<Item> items) {
     reply.header.extents = extents.size();
     reply.send(socket_, {{bytes_of(extents)}}, {}, false);
     await_signal(socket_);
+  } else if (streams_.are_several() && total_bytes(reading.spans) >= kStripeFromBytes) {
+    reply.header.striped = true;
+    reply.send(socket_);
+    streams_.transfer(reading.spans, {}, [&](Socket& socket, auto stripe, auto) {
+      scope_ ? send_checked(socket, reading, stripe, false) : socket.send(stripe);
+    });
+  } else if (scope_ && !reading.spans.empty()) {
+    reply.send(socket_);
+    send_checked(socket_, reading, reading.spans, true);
   } else {
     reply.send(socket_, reading.spans);
   }
@@ -111,25 +159,21 @@ void Session::send_values(const FrameHeader& request, std::span<Item> items) {
   socket_.send({{bytes_of(statuses)}});
 }
 
-void Session::receive_values(std::span<Item> items, PutTerms terms, u64 patience_ns) {
+void Session::receive_values(std::span<Item> items, PutTerms terms, u64 max_wait_ns, bool striped) {
   std::vector<u32> sums = name_sums(items), sent_sums(items.size());
-  Grant grant = store_.reserve(writer_, records_bytes(items), terms, patience_ns);
+  Grant grant = store_.reserve(writer_, records_bytes(items), items, terms, max_wait_ns);
   found_no_room_ = grant.bytes == 0;
   std::vector<Span> spans = grant.bytes ? store_.file.lay_out(grant.first, items) : std::vector<Span>();
   if (client_) {
     read_slots(items, std::exchange(spans, {}), sums);
   } else if (grant.bytes == 0) {
-    std::vector<u8> discarded(64 * kKiB);
-    for (u64 left = value_bytes(items), size; left > 0; left -= size) {
-      socket_.receive({{{discarded.data(), size = std::min(left, discarded.size())}}});
-    }
+    striped ? streams_.discard(value_bytes(items)) : socket_.discard(value_bytes(items));
+  } else if (striped) {
+    streams_.receive(std::exchange(spans, {}), sums);
   }
   spans.push_back(bytes_of(sent_sums));
   socket_.receive(spans, sums);
-  if (grant.bytes == 0) {
-    for (Item& item : items) item.status = Status::kNoSpace;
-    return;
-  }
+  if (grant.bytes == 0) return store_.turn_away(items, terms.pin);
   for (u64 i = 0; i < items.size(); ++i) {
     items[i].checksum = sent_sums[i];
     if (sums[i] != sent_sums[i]) items[i].status = Status::kUnavailable;
@@ -137,7 +181,7 @@ void Session::receive_values(std::span<Item> items, PutTerms terms, u64 patience
   try {
     store_.commit(writer_, items, terms, 0);
   } catch (const Moved&) {
-    store_.reserve(writer_, 0, terms, 0);
+    store_.reserve(writer_, 0, {}, terms, 0);
     throw;
   }
 }

@@ -7,11 +7,15 @@
 
 #include <algorithm>
 #include <climits>
+#include <memory>
+#include <optional>
 #include <utility>
+#include <vector>
 
+#include "copy/copy.h"
 #include "copy/crc32c.h"
 #include "copy/helpers.h"
-#include "wire/interleave.h"
+#include "wire/remote_memory.h"
 
 namespace tensorway {
 namespace {
@@ -20,6 +24,13 @@ namespace {
 constexpr u64 kCallBytes = 1 * kMiB;
 constexpr u64 kBulkBytes = 512 * kKiB;
 constexpr u64 kCallSpans = IOV_MAX - 1;
+constexpr u64 kBounceBytes = 256 * kKiB;
+
+// The kernel waits for memory at the start of each piece, which for small ones costs more than a second copy. That copy
+// is cheaper where it takes the place of a pass for the checksums.
+bool is_worth_joining(u64 bytes, u64 pieces, bool has_sums) {
+  return bytes >= kBounceBytes && bytes / pieces <= (has_sums ? 8 : 2) * kKiB;
+}
 
 }  // namespace
 
@@ -58,14 +69,42 @@ void Socket::transfer(std::span<const Span> spans, std::span<u32> sums, short ev
 }
 
 void Socket::send(std::span<const Span> spans, std::span<u32> sums, bool more) {
+  u64 left = total_bytes(spans);
+  if (!is_worth_joining(left, spans.size(), !sums.empty())) return send_in_place(spans, sums, more);
+  auto bounce = std::make_unique_for_overwrite<u8[]>(kBounceBytes);
+  for (SpanCursor source({spans.begin(), spans.end()}); left > 0;) {
+    std::vector<Span> pieces = source.take(kBounceBytes);
+    join_pieces(bounce.get(), pieces, sums);
+    u64 size = total_bytes(pieces);
+    left -= size;
+    send_in_place({{{bounce.get(), size}}}, {}, more || left > 0);
+  }
+}
+
+void Socket::receive(std::span<const Span> spans, std::span<u32> sums) {
+  u64 left = total_bytes(spans);
+  // The kernel copies into a buffer that stays in the core's cache. With the checksum fused into the second copy, that
+  // takes a tenth less CPU time for whole values than a copy into cold memory, and under half for small pieces.
+  if (left >= kBounceBytes) {
+    auto bounce = std::make_unique_for_overwrite<u8[]>(kBounceBytes);
+    for (SpanCursor destination({spans.begin(), spans.end()}); !destination.done();) {
+      std::vector<Span> pieces = destination.take(kBounceBytes);
+      receive_in_place({{{bounce.get(), total_bytes(pieces)}}}, {}, left);
+      split_into_pieces(pieces, bounce.get(), sums);
+    }
+  } else {
+    receive_in_place(spans, sums, left);
+  }
+  wake_in_bulk(false);
+}
+
+void Socket::send_in_place(std::span<const Span> spans, std::span<u32> sums, bool more) {
   transfer(spans, sums, POLLOUT, [&](msghdr& message, u64, bool last) {
     return sendmsg(fd_, &message, MSG_DONTWAIT | MSG_NOSIGNAL | (more || !last ? MSG_MORE : 0));
   });
 }
 
-void Socket::receive(std::span<const Span> spans, std::span<u32> sums) {
-  u64 left = 0;
-  for (const Span& span : spans) left += span.size;
+void Socket::receive_in_place(std::span<const Span> spans, std::span<u32> sums, u64& left) {
   auto receive_some = [&](msghdr& message, u64 wanted) -> ssize_t {
     if (!buffered_.empty()) return take_buffered(static_cast<u8*>(message.msg_iov->iov_base), message.msg_iov->iov_len);
     if (wanted < buffer_.size()) message.msg_iov[message.msg_iovlen++] = {buffer_.data(), buffer_.size()};
@@ -81,7 +120,11 @@ void Socket::receive(std::span<const Span> spans, std::span<u32> sums) {
     if (moved > 0) left -= moved;
     return moved;
   });
-  wake_in_bulk(false);
+}
+
+void Socket::discard(u64 bytes) {
+  std::vector<u8> ignored(64 * kKiB);
+  for (u64 size; bytes > 0; bytes -= size) receive({{{ignored.data(), size = std::min(bytes, ignored.size())}}});
 }
 
 // Each wake-up costs the sending CPU an interrupt, and by default there is one for each packet.
@@ -109,10 +152,10 @@ bool Socket::await_message() {
 }
 
 // Sleeping and waking takes longer than a local node's answer. Where the answer is slower, because the node is far or
-// the CPUs are busy, this is tried ever more rarely.
+// the CPUs are busy, this is tried ever more rarely, and never after a long sleep.
 bool Socket::arrives_soon() {
   constexpr u64 kSpinNs = 120'000, kMaxSleeps = 256;
-  if (side_ != kClient || in_bulk_ || is_interleaved() || copy_threads() < 2) return false;
+  if (side_ != kClient || in_bulk_ || copy_threads() < 2 || last_sleep_ns_ > 4 * kSpinNs) return false;
   if (sleeps_left_ > 0) return --sleeps_left_, false;
   for (u64 until = steady_ns() + kSpinNs; steady_ns() < until;) {
     if (pollfd watched{fd_, POLLIN}; poll(&watched, 1, 0) > 0) return sleeps_ /= 2, true;
@@ -122,17 +165,40 @@ bool Socket::arrives_soon() {
 }
 
 void Socket::wait(short event) {
+  Socket* self = this;
   if (event == POLLIN && arrives_soon()) return;
-  u64 deadline = steady_ns() + timeout_ns_;
-  for (int unsent = 0, before = 0;; before = unsent) {
+  u64 started = steady_ns();
+  await_any({&self, 1}, event);
+  last_sleep_ns_ = steady_ns() - started;
+}
+
+u64 Socket::await_any(std::span<Socket* const> sockets, short event) {
+  const Socket& terms = *sockets.front();
+  std::vector<pollfd> watched;
+  for (const Socket* socket : sockets) watched.push_back({socket->fd_, event});
+  u64 deadline = steady_ns() + terms.timeout_ns_;
+  for (std::optional<u64> before;;) {
+    u64 unsent = 0;
     u64 now = steady_ns();
-    u64 slice = std::min({deadline - std::min(deadline, now), timeout_ns_ / 4, 100 * kMillisecond});
-    if (await_socket(fd_, event, slice, interrupt_)) return;
-    // Less than wakes a bulk receiver is progress too.
-    if (int unread = 0; event == POLLIN && ioctl(fd_, SIOCINQ, &unread) == 0 && unread > 0) return;
+    u64 slice = std::min({deadline - std::min(deadline, now), terms.timeout_ns_ / 4, 100 * kMillisecond});
+    timespec duration{0, long(slice)};
+    ppoll(watched.data(), watched.size(), &duration, nullptr);
+    auto ready = std::ranges::find_if(watched, [](const pollfd& each) { return each.revents != 0; });
+    if (ready != watched.end()) return ready - watched.begin();
+    if (terms.interrupt_) terms.interrupt_();
+    for (u64 i = 0; i < watched.size(); ++i) {
+      int bytes = 0;
+      // Less than wakes a bulk receiver is progress too.
+      if (event == POLLIN && ioctl(watched[i].fd, SIOCINQ, &bytes) == 0 && bytes > 0) return i;
+      for (int fd : sockets[i]->siblings_.empty() ? std::span<const int>(&watched[i].fd, 1) : sockets[i]->siblings_) {
+        if (ioctl(fd, SIOCOUTQ, &bytes) == 0) unsent += bytes;
+      }
+    }
     if (now >= deadline) fail(ETIMEDOUT, "the other end made no progress");
-    // On a slow link the kernel may be sending for longer than the timeout, and that is progress.
-    if (ioctl(fd_, SIOCOUTQ, &unsent) == 0 && unsent < before) deadline = steady_ns() + timeout_ns_;
+    // On a slow link the kernel may be sending for longer than the timeout, and that is progress. So is another
+    // stream's.
+    if (before.value_or(unsent) != unsent) deadline = steady_ns() + terms.timeout_ns_;
+    before = unsent;
   }
 }
 

@@ -21,6 +21,7 @@ __all__ = [
     "LocalNode",
     "MissingExtraError",
     "NodeError",
+    "Pages",
     "ProtocolError",
     "RayNodes",
     "Results",
@@ -30,18 +31,21 @@ __all__ = [
     "UsageError",
     "VersionError",
     "__version__",
+    "chain_keys",
     "connect",
     "local_node",
     "ray_nodes",
 ]
 
 # Each part is imported on first use, so that a command or a program pays only for its own.
-_PACKAGES = ("compat", "runs", "shards", "sync", "ucx")
+_PACKAGES = ("aio", "compat", "runs", "shards", "sync", "ucx", "weights")
 _HOMES = {
     "Cache": "cache.client",
     "connect": "cache.client",
-    "Results": "cache.results",
-    "Status": "cache.results",
+    "chain_keys": "cache.chains",
+    "Results": "cache.client",
+    "Status": "cache.client",
+    "Pages": "pages",
     "LocalNode": "node.local",
     "local_node": "node.local",
     "RayNodes": "node.on_ray",
@@ -49,10 +53,12 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from tensorway.cache.chains import chain_keys
     from tensorway.cache.client import Cache, connect
-    from tensorway.cache.results import Results, Status
+    from tensorway.cache.client.results import Results, Status
     from tensorway.node.local import LocalNode, local_node
     from tensorway.node.on_ray import RayNodes, ray_nodes
+    from tensorway.pages import Pages
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,6 +1,5 @@
 """Turns the values that native code cannot use as they are into plain buffers, or says what is wrong."""
 
-import ctypes
 import re
 import sys
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
@@ -15,20 +14,15 @@ if TYPE_CHECKING:
 Value: TypeAlias = Any
 
 
-class NeedsStaging(Exception):
-    """A value lies in a GPU's memory."""
-
-
 def is_tensor(piece: object) -> "TypeGuard[torch.Tensor]":
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(piece, torch.Tensor)
 
 
 def adapt(piece: Value, writable: bool) -> object:
+    """A plain buffer; or for a tensor its address, size and device, and what keeps those alive."""
     if is_tensor(piece):
-        if piece.is_cuda:
-            raise NeedsStaging
-        return _tensor_buffer(piece, writable)
+        return _tensor_place(piece, writable)
     role = "A destination" if writable else "A value"
     try:
         view: memoryview | None = memoryview(piece)
@@ -54,40 +48,37 @@ def adapt(piece: Value, writable: bool) -> object:
     raise _not_contiguous()
 
 
-def plain_tensor(tensor: "torch.Tensor", writable: bool) -> "torch.Tensor":
-    """A tensor whose memory holds its elements in order: this one, or for a source a copy."""
-    import torch
-
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+def check_tensor(tensor: "torch.Tensor") -> None:
+    """Refuses one whose elements cannot be reached through its address and strides."""
+    if tensor.layout != sys.modules["torch"].strided or tensor.is_quantized or tensor.is_nested:
         raise TypeError("A sparse, nested or quantized tensor is not one run of bytes. Pass its plain tensors.")
-    if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
-        return tensor
-    if writable:
-        raise _not_contiguous()
-    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+    if not tensor.is_cpu and not tensor.is_cuda:
+        raise TypeError(f"A tensor is on the device '{tensor.device}'. Move it to the CPU or a CUDA device.")
+    try:
+        has_memory = tensor.numel() == 0 or (tensor.untyped_storage().data_ptr() and tensor.data_ptr())
+    except RuntimeError:
+        has_memory = False
+    if not has_memory:
+        raise TypeError(f"This {type(tensor).__name__} has no memory of its own. Pass a plain tensor.")
 
 
-def _tensor_buffer(tensor: "torch.Tensor", writable: bool) -> object:
+def device_of(tensor: "torch.Tensor") -> int:
+    return tensor.get_device() if tensor.is_cuda else _native.HOST
+
+
+def _tensor_place(tensor: "torch.Tensor", writable: bool) -> tuple[int, int, int, object]:
     # From now on, ordinary tensors never get this far.
     _native.register_tensor_type(sys.modules["torch"].Tensor)
-    if not tensor.is_cpu:
-        raise TypeError(f"A tensor is on the device '{tensor.device}'. Move it to the CPU or a CUDA device.")
-    tensor = plain_tensor(tensor, writable)
-    if tensor.numel() == 0:
-        return bytearray()
-    try:
-        address = tensor.data_ptr() if tensor.untyped_storage().data_ptr() else 0
-    except RuntimeError:
-        address = 0
-    if not address:
-        raise TypeError(f"This {type(tensor).__name__} has no memory of its own. Pass a plain tensor.")
-    buffer: Any = (ctypes.c_char * tensor.nbytes).from_address(address)
-    buffer.owner = tensor
-    return buffer
+    check_tensor(tensor)
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        if writable:
+            raise _not_contiguous()
+        tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return tensor.data_ptr(), tensor.nbytes, device_of(tensor), tensor
 
 
 def _not_contiguous() -> UsageError:
     return UsageError(
         "A destination is not contiguous, or is a conjugate view. "
-        "Read into a contiguous one, or pass a list of its contiguous pieces."
+        "Read into a contiguous one, pass a list of its contiguous pieces, or describe it with tensorway.Pages."
     )

@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Protocol
 
 
@@ -27,10 +28,11 @@ class Descriptor:
         self.fd = fd
         track(self)
 
-    def close(self) -> None:
+    # `close_fd` is bound now, since this may run at exit, after the module's globals have been cleared.
+    def close(self, close_fd: Callable[[int], None] = os.close) -> None:
         fd, self.fd = self.fd, -1
         if fd >= 0:
-            os.close(fd)
+            close_fd(fd)
 
     forget_parent = __del__ = close
 

@@ -25,6 +25,7 @@ BUGS = {
     ],
     "early reuse": [("store/store.cpp", "if (is_locked(writer)) return false;", "")],
     "no reuse": [("store/store.cpp", "if (is_locked(writer)) return false;", "return false;")],
+    "no pins": [("store/store.cpp", "expires_ns, terms.pin}", "expires_ns, 0}")],
     "no deadline": [("wire/socket.cpp", "if (now >= deadline) fail(", "if (false) fail(")],
 }
 

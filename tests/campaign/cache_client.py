@@ -1,10 +1,10 @@
 """One client of the cache's campaign. Each thread writes its own keys, reads everyone's, and judges each answer.
 
 A value holds its count, and all its other bytes follow from that and its key. Once a write is acknowledged, its count
-goes on a board that the clients share, and no read that begins later may give a lower one.
+goes on a board that the clients share, and no read that begins later may give a lower one. Under a
+write-once key any whole value is right, so there only a delete counts, and only on a lone node.
 """
 
-import contextlib
 import faulthandler
 import logging
 import mmap
@@ -20,18 +20,25 @@ from pathlib import Path
 import tensorway
 from tensorway import Status
 
+# Each client's transport, and whether its keys are write-once.
+CLIENTS = [(transport, is_write_once) for is_write_once in (False, True) for transport in ("shm", "tcp", "ucx")]
 THREADS = 2
 KEYS = 60  # for each thread
+PINNABLE = 3  # the first of those
 SIZES = (16, 100, 4096, 30_000, 73_728, 300_000)
 # Calls are timed in ticks of a thread that sleeps, so time in which the whole process could not run does not count.
 TICK = 0.05
 # The timeout bounds each wait without progress. One call may wait for another thread, a dial, both halves of the
-# move to UCX, the node, and a new roster, and may be tried again.
+# move to UCX, the node, and a new member list, and may be tried again.
 MAX_CALL_TIMEOUTS = 8
+# A write-once key misses while the nodes that have it are down, and no fault lasts this long.
+MAX_ABSENT_TIMEOUTS = 60
 
 # A thread's row of the board: these, and then the floor of each key.
-LIFE, TICKS, LONGEST_CALL, QUOTA, CHECKED, HITS, FLOORS = range(7)
+LIFE, TICKS, LONGEST_CALL, QUOTA, CHECKED, HITS, PINS, FLOORS = range(8)
 ROW = FLOORS + KEYS
+# The weights' board: the last version that was acknowledged, how many were loaded, and how many should be.
+PUBLISHED, LOADED, WANTED = range(3)
 
 _NOISE = random.Random(0).randbytes(2 * max(SIZES))
 
@@ -39,6 +46,17 @@ _NOISE = random.Random(0).randbytes(2 * max(SIZES))
 def open_board(path):
     with Path(path).open("r+b") as file:
         return memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
+
+
+def rows_of(client):
+    return [(client * THREADS + thread) * ROW for thread in range(THREADS)]
+
+
+def stroll(is_needed):
+    """A client that has done its share goes on slowly, and leaves the CPU to those that are starting or recovering."""
+    for _ in range(5):
+        if not is_needed():
+            time.sleep(2 * TICK)
 
 
 def make_value(key, count):
@@ -56,45 +74,60 @@ def judge(key, found, floor):
 
 
 class Worker:
-    def __init__(self, cache, board, row, chance, *, is_lossless):
-        self.cache, self.board, self.row, self.chance, self.is_lossless = cache, board, row, chance, is_lossless
+    """`keeps` is what may never be lost: "values", "pins", "replicated pins" or "nothing"."""
+
+    def __init__(self, board, row, chance, *, is_write_once, keeps, timeout):
+        self.cache, self.board, self.row, self.chance = None, board, row, chance
+        self.is_write_once, self.keeps, self.timeout = is_write_once, keeps, timeout
+        self.is_alone = keeps in ("values", "pins")
+        alike = [number for number, client in enumerate(CLIENTS) if client[1] == is_write_once]
+        self.rows_alike = [row for number in alike for row in rows_of(number)]
         self.count = 0
-        self.stored = set()  # the keys whose last write was a put, and was acknowledged
+        self.stored, self.pinned = set(), set()  # the keys for which that was acknowledged, and has not been undone
         self.call_began = None
 
-    def run(self):
-        # Its last life's keys would otherwise pile up, and force evictions.
+    def run(self, cache):
+        self.cache = cache
+        # Its last life's keys would otherwise pile up, and force evictions or take all the room for pins.
         left = [f"{self.row}/{self.board[self.row + LIFE] - 2}/{number}" for number in range(KEYS)]
-        while self.is_lossless and Status.UNAVAILABLE in self.call(self.cache.delete, left):
-            time.sleep(0.01)
+        while Status.UNAVAILABLE in self.call(self.cache.delete, left):
+            time.sleep(TICK)
         while True:
             writes, is_own = self.chance.random() < 0.4, self.chance.random() < 0.3
-            row = self.row if writes or is_own else self.chance.randrange(len(self.board) // ROW) * ROW
-            places = [row + FLOORS + number for number in self.chance.sample(range(KEYS), self.chance.randint(1, 8))]
+            pins = writes and self.chance.random() < 0.1
+            row = self.row if writes or is_own else self.chance.choice(self.rows_alike)
+            among = range(PINNABLE if pins else KEYS)
+            numbers = self.chance.sample(among, self.chance.randint(1, min(len(among), 8)))
+            places = [row + FLOORS + number for number in numbers]
             # Promise 3 orders the writes of one client only, so each life of a client has keys of its own.
             life, floors = self.board[row + LIFE], [self.board[place] for place in places]
-            keys = [f"{row}/{life}/{place - row - FLOORS}" for place in places]
+            keys = [f"{row}/{life}/{number}" for number in numbers]
             if life % 2 or self.board[row + LIFE] != life:
                 continue
-            statuses = self.write(keys, places) if writes else self.read(keys, floors)
+            statuses = self.write(keys, places, pins) if writes else self.read(keys, floors)
             answered = sum(status in (Status.OK, Status.MISS) for status in statuses)
             self.board[self.row + CHECKED] += answered
-            # Past its quota it only strolls, and leaves the CPU to those that are starting or recovering.
-            if not answered or self.board[self.row + CHECKED] >= self.board[self.row + QUOTA]:
+            stroll(lambda: self.board[self.row + CHECKED] < self.board[self.row + QUOTA])
+            if not answered:
                 time.sleep(TICK)
 
-    def write(self, keys, places):
+    def write(self, keys, places, pins):
         self.count += 1
-        self.stored -= set(keys)
-        if deletes := self.count % 9 == 0:
+        deletes = self.count % 9 == 0
+        if deletes or not self.is_write_once:
+            self.stored -= set(keys)
+            self.pinned -= set(keys)
+        if deletes:
             results = self.call(self.cache.delete, keys)
         else:
-            results = self.call(self.cache.put, keys, [make_value(key, self.count) for key in keys])
+            results = self.call(self.cache.put, keys, [make_value(key, self.count) for key in keys], pin=pins)
         for key, place, status in zip(keys, places, results, strict=True):
-            if status in (Status.OK, Status.MISS):
+            if status in (Status.OK, Status.MISS) and (not self.is_write_once or (deletes and self.is_alone)):
                 self.board[place] = self.count
             if status and not deletes:
                 self.stored.add(key)
+                if pins:
+                    self.pinned.add(key)
         return results
 
     def read(self, keys, floors):
@@ -110,26 +143,41 @@ class Worker:
         for key, found, floor, status in zip(keys, values, floors, statuses, strict=True):
             if status and (fault := judge(key, found, floor)):
                 convict(fault)
-            if status == Status.MISS and self.is_lossless and key in self.stored:
-                convict(f"lost value: {key}")
+            if self.must_have(key):
+                if status == Status.MISS and not self.comes_back(key):
+                    convict(f"lost {'pin' if key in self.pinned else 'value'}: {key}")
+                self.board[self.row + PINS] += bool(status) and key in self.pinned
             self.board[self.row + HITS] += bool(status)
         return statuses
 
-    def call(self, method, *arguments):
+    def must_have(self, key):
+        # In a cluster, a plain key is dropped when it changes owner, pinned or not.
+        keeps_pins = self.is_alone or (self.keeps == "replicated pins" and self.is_write_once)
+        return key in self.stored if self.keeps == "values" else keeps_pins and key in self.pinned
+
+    def comes_back(self, key):
+        deadline = self.board[self.row + TICKS] + MAX_ABSENT_TIMEOUTS * self.timeout / TICK
+        while not self.is_alone and self.board[self.row + TICKS] < deadline:
+            if self.call(self.cache.exists, [key]).ok:
+                return True
+            time.sleep(TICK)
+        return False
+
+    def call(self, method, *arguments, **options):
         self.call_began = self.board[self.row + TICKS]
         try:
-            return method(*arguments)
+            return method(*arguments, **options)
         finally:
             self.call_began = None
 
-    def tick(self, timeout):
+    def tick(self):
         self.board[self.row + TICKS] += 1
         if (began := self.call_began) is not None:
             ticks = self.board[self.row + TICKS] - began
             self.board[self.row + LONGEST_CALL] = max(ticks, self.board[self.row + LONGEST_CALL])
-            if ticks * TICK > MAX_CALL_TIMEOUTS * timeout:
+            if ticks * TICK > MAX_CALL_TIMEOUTS * self.timeout:
                 faulthandler.dump_traceback()
-                convict(f"call past its deadline: {ticks * TICK:.1f} s with a timeout of {timeout} s")
+                convict(f"call past its deadline: {ticks * TICK:.1f} s with a timeout of {self.timeout} s")
 
 
 def convict(fault):
@@ -137,25 +185,28 @@ def convict(fault):
     os._exit(3)
 
 
-def main(address, transport, board_path, number, seed, terms, timeout):
+def start(workers, address, **options):
+    cache = None
+    while cache is None:
+        try:
+            cache = tensorway.connect(address, **options)
+        except tensorway.TensorwayError:
+            time.sleep(TICK)
+    for worker in workers:
+        threading.Thread(target=worker.run, args=[cache], daemon=True).start()
+
+
+def main():
     logging.disable(logging.WARNING)
     threading.excepthook = lambda caught: convict("".join(traceback.format_exception(caught.exc_value)))
-    parent, board, cache = os.getppid(), open_board(board_path), None
-    while cache is None:
-        with contextlib.suppress(tensorway.TensorwayError):
-            cache = tensorway.connect(address, transport=transport, timeout=float(timeout))
-        time.sleep(0.01)
-    rows = [(int(number) * THREADS + thread) * ROW for thread in range(THREADS)]
-    workers = [
-        Worker(cache, board, row, random.Random(f"{seed} {row}"), is_lossless=terms == "lossless") for row in rows
-    ]
-    for worker in workers:
-        threading.Thread(target=worker.run, daemon=True).start()
-    while os.getppid() == parent:
+    number, address, folder, seed, keeps, timeout = sys.argv[1:]
+    board, (transport, is_write_once) = open_board(Path(folder, "board")), CLIENTS[int(number)]
+    terms = {"is_write_once": is_write_once, "keeps": keeps, "timeout": float(timeout)}
+    workers = [Worker(board, row, random.Random(f"{seed} {row}"), **terms) for row in rows_of(int(number))]
+    options = {"transport": transport, "timeout": float(timeout), "write_once": is_write_once}
+    options |= {"replicas": 2} if is_write_once else {}
+    threading.Thread(target=start, args=[workers, address], kwargs=options, daemon=True).start()
+    while True:
         time.sleep(TICK)
         for worker in workers:
-            worker.tick(float(timeout))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+            worker.tick()

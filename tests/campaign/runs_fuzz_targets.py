@@ -19,10 +19,12 @@ import atheris
 
 from tensorway import UsageError
 from tensorway.compat.eic.flags import MAX_TIMEOUT_MS, read_flags
-from tensorway.runs import HardwareInfo, InvalidRowError, ModelInfo, Run, export
-from tensorway.runs.clean import clean
-from tensorway.runs.importers import Import
-from tensorway.runs.importers.files import Source
+from tensorway.runs import HardwareInfo, InvalidRowError, ModelInfo, Run
+from tensorway.runs.ingest.clean import clean
+from tensorway.runs.ingest.importer import Importer
+from tensorway.runs.ingest.parsed import ReadOptions
+from tensorway.runs.ingest.source import Source
+from tensorway.runs.report import export
 from tensorway.runs.schema import RUNS
 
 GIVEN = {"model_id": "m", "hardware_id": "h", "software_id": "s", "hardware_num_chips": 4}
@@ -58,6 +60,11 @@ SEEDS = {
         '{"run_id": "a", "metrics_mfu": 0.4, "named_metrics": {"x": 1}, "start_time": "2025-03-31", "excluded": "b"}\n',
         '{"storage_id": "a", "storage_product": 1, "description": "", "config": {}, "update_person_ldap": "",'
         ' "update_timestamp": 1}\n',
+        "epoch,step,step_time,loss\n0,0,9,3\n0,1,2,NaN\n1,2,2,1\n1,3,2,1\n",
+        '[{"model": "m", "state": "running"}, {"step": 1, "metrics": {"mfu": 0.4}, "eval": {"loss": 2}}]',
+        '{"machine_info": {}, "datetime": "2025-03-31", "benchmarks": [{"fullname": "a", "stats": {"median": 1}}]}',
+        '{"date": "20250331-140000", "completed": 8, "duration": 2, "total_input_tokens": 80, "request_throughput": 4}',
+        '{"global_step": 9, "log_history": [{"loss": 2}, {"train_runtime": 3, "train_steps_per_second": 3}]}',
     ],
     "flags": [
         "--eic_client_rpc_timeout_in_ms=250\n# a\n--tensorway_transport TCP # b\r\n--tensorway_namespace='a b'\n",
@@ -77,9 +84,9 @@ class Registered:
         return [row for row in rows if isinstance(row, row_type)]
 
 
-def read(data, encoding=None, **options):
+def read(data, encoding=None, *, given, **options):
     FILE.write_bytes(data)
-    return Import(ledger=Registered(), **options).read([Source(FILE, "input", encoding)])
+    return Importer(Registered().query, given, ReadOptions(**options)).read([Source(FILE, "input", encoding)])
 
 
 def imported(data):

@@ -27,13 +27,15 @@ from xxhash import xxh3_64_intdigest
 
 from tensorway.cli import shards as commands
 from tensorway.errors import TensorwayError
-from tensorway.shards import Dataset, ShardError, index, names, pickles, scan, tar
-from tensorway.shards.catalog import Catalog
-from tensorway.shards.files import LocalFile
-from tensorway.shards.verify import verify
+from tensorway.shards import Dataset, ShardError
+from tensorway.shards.codecs import pickles
+from tensorway.shards.format import index, names, scan, tar
+from tensorway.shards.storage.catalog import Catalog
+from tensorway.shards.storage.files import LocalFile
+from tensorway.shards.storage.verify import verify
 
 SHARD = Path("x.tar")
-LONE_TENSORS = []
+TENSORS = []
 
 
 def archive(form, *members):
@@ -128,13 +130,13 @@ def indexes(data):
 def pickle_seeds():
     import torch
 
-    from tensorway.shards.encode import encoder
+    from tensorway.shards.codecs.encode import encoder
 
-    lone = [torch.arange(6.0).reshape(2, 3), torch.tensor(1), torch.ones(2, dtype=torch.uint8), torch.ones(2, 2).T]
-    others = [{"a": lone[1], "b": np.arange(3)}, np.array([(1, 2.0)], "i1,f4"), np.array([None, {1}])]
-    LONE_TENSORS.extend(map(encoder("pyd"), lone))
-    assert pickles.stack_pickles([LONE_TENSORS[0]] * 2) is not None
-    return [*LONE_TENSORS, *map(encoder("pyd"), others), pickle.dumps(np.eye(2), 5)]
+    tensors = [torch.arange(6.0).reshape(2, 3), torch.tensor(1), torch.ones(2, dtype=torch.uint8), torch.ones(2, 2).T]
+    others = [{"a": tensors[1], "b": np.arange(3)}, np.array([(1, 2.0)], "i1,f4"), np.array([None, {1}])]
+    TENSORS.extend(map(encoder("pyd"), tensors))
+    assert pickles.stack_pickles([TENSORS[0]] * 2) is not None
+    return [*TENSORS, *map(encoder("pyd"), others), pickle.dumps(np.eye(2), 5)]
 
 
 def mutate_pickle(data, max_size, seed):
@@ -152,18 +154,16 @@ def facts(tensor):
 
 
 def unpickled(data):
-    """No pickle crashes the unpickler, and the fast paths give only what it gives."""
-    from tensorway.shards.pickles import lone
-
+    """No pickle crashes the unpickler, and stacking gives only what it gives."""
     try:
-        slow = pickles.core.Unpickler(io.BytesIO(data)).result()
+        alone = pickles.load_pickle(data, trust=False)
     except Exception as error:
-        slow = error
-    if (fast := lone.load(data)) is not None:
-        assert facts(fast) == facts(slow)
-    for first in (data, *LONE_TENSORS):
-        if (stacked := lone.stack([first, data])) is not None:
-            assert facts(stacked[1]) == facts(slow)
+        alone = error
+    for first in (data, *TENSORS):
+        stacked = None
+        with contextlib.suppress(Exception):
+            stacked = pickles.stack_pickles([first, data])
+        assert stacked is None or facts(stacked[1]) == facts(alone)
 
 
 TARGETS = {

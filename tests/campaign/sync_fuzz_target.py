@@ -21,8 +21,17 @@ import atheris
 import msgspec
 import xxhash
 
-from tensorway.sync import agent, blocks, channel, reading, receiver, removal  # noqa: F401, to be instrumented
-from tensorway.sync import messages as m
+from tensorway.sync import agent
+from tensorway.sync.protocol import (
+    blocks,
+    connection,
+)
+from tensorway.sync.protocol import messages as m
+from tensorway.sync.receive import (
+    receiver,  # noqa: F401, to be instrumented
+    removal,  # noqa: F401, to be instrumented
+)
+from tensorway.sync.send import reading
 
 sys.path.append(str(Path(__file__).parents[1]))
 from sync.trees import WORK, make, noise, snapshot, walk
@@ -68,7 +77,7 @@ def as_source(**options):
         m.Queued(),
         m.Wants([0], [0], {0: b"d"}),
         m.Basis(len(OLD)),
-        m.Beat(),
+        m.Heartbeat(),
         m.Missing([(0, 4096)]),
         m.Done([m.Outcome()], m.Notes()),
     ]
@@ -129,7 +138,7 @@ def on_the_wire(step):
     match message:
         case ["Open", _, _, dict(options), *_]:
             options["timeout"] = 0.004  # All is there from the start, so there is nothing to wait for.
-    return channel.frame(message, payload if isinstance(payload, bytes) else b"")
+    return connection.frame(message, payload if isinstance(payload, bytes) else b"")
 
 
 def try_one(data):
@@ -140,9 +149,9 @@ def try_one(data):
     descriptors = len(list(Path("/proc/self/fd").iterdir()))
     read_fd, write_fd = os.pipe()
     fcntl.fcntl(write_fd, fcntl.F_SETPIPE_SZ, 1 << 18)
-    os.write(write_fd, channel.PREAMBLE + b"".join(map(on_the_wire, msgspec.msgpack.decode(data))))
-    line = channel.Channel(read_fd, os.open(os.devnull, os.O_WRONLY), peer="The fuzzer", timeout=0.004)
-    agent.serve(line, agent.Rights([bytes(TOP / "served")], ()))
+    os.write(write_fd, connection.PREAMBLE + b"".join(map(on_the_wire, msgspec.msgpack.decode(data))))
+    line = connection.Connection(read_fd, os.open(os.devnull, os.O_WRONLY), peer="The fuzzer", timeout=0.004)
+    agent.serve(line, agent.Permissions([bytes(TOP / "served")], ()))
     os.close(write_fd)
     for thread in set(threading.enumerate()) - {threading.current_thread()}:
         thread.join()

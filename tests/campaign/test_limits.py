@@ -16,10 +16,12 @@ import tempfile
 import threading
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-import torch
 from runs.rows import IDS
 from runs.rows import run as a_run
 from shards.helpers import Server, pack, tar_bytes
@@ -30,17 +32,18 @@ from support import KIB, MIB
 from tensorway import shards, ucx
 from tensorway.cli import main
 from tensorway.compat.eic.flags import read_flags
-from tensorway.engines.paged import Pages
 from tensorway.runs import Ledger
-from tensorway.sync import agent, messages, sync_dir
+from tensorway.sync import agent, sync_dir
 from tensorway.sync.locations import parse_location
+from tensorway.sync.protocol import messages
+from tensorway.weights import Publisher
 from ucx_peers import Target
 
 ROOT = Path(__file__).parents[2]
 MEMORY_BYTES, CPU_SECONDS = 512 * MIB, 30
 DEEP = 100_000
 
-# The cases for each row of the table, by its first two cells: what to do, and what the refusal says.
+# The cases for each row of the tables, by its heading and its first cell: what to do, and what the refusal says.
 CASES = {}
 # This needs more memory than the cap: a thread's stack for each connection.
 ELSEWHERE = {
@@ -75,6 +78,7 @@ def with_cache(call, **options):
 past("Cache: A key", "4,?096", lambda: with_cache(lambda cache: cache.put(["k" * 4097], [b""])))
 past("Cache: A namespace", "1,?024", lambda: with_cache(repr, namespace="n" * 1025))
 past("Cache: A value", "NO_SPACE", lambda: with_cache(lambda cache: cache.put(["k"], [bytes(256 * MIB)])))
+past("Cache: Replicas of a write-once key", "1 to 8", lambda: with_cache(repr, write_once=True, replicas=9))
 
 
 @past("Cache: A token file", "4096 bytes")
@@ -88,6 +92,17 @@ past("Node: `--memory`", "64 KiB to 4 TiB", lambda: serve("--memory=63KiB"), lam
 past("Node: `--memory`", "asks for 4 TiB", lambda: serve("--memory=4TiB"))
 past("Node: `--max-keys`", "1 to 1073741824", lambda: serve(f"--max-keys={2**30 + 1}"))
 past("Node: `--disk-size`", "1 MiB to", *(lambda s=s: serve("--disk=d", f"--disk-size={s}") for s in ("1k", "1025t")))
+past("Node: `--quota`", "limit is 4,096", lambda: serve(*(f"--quota={number}=4KiB" for number in range(4097))))
+past("Node: `--quota`", "add up to 2 MiB", lambda: serve("--memory=1MiB", "--quota=a=2MiB"))
+past("Node: Pinned values", "NO_SPACE", lambda: with_cache(lambda cache: cache.put(["k"], [bytes(MIB)], pin=True)))
+
+
+@past("Cache: A scoped token's namespaces", "Name fewer")
+def wide_token():
+    os.environ["TENSORWAY_TOKEN"] = TOKEN
+    command("token", "create", *(f"namespace {number}" for number in range(1000)))
+
+
 past("Node: `--grace`", "86,400", lambda: serve("--grace=86401"))
 past("Cluster: Nodes", "4,096", lambda: tensorway.connect(",".join(["127.0.0.1:1"] * 4097)))
 past("Cluster: Its name", "up to 128", lambda: tensorway.connect("etcd://127.0.0.1:1/" + "n" * 129))
@@ -149,6 +164,8 @@ def over_ssh(script, **options):
 
 
 past("Sync: A location", "not a location.*4,096", lambda: command("sync", source(), "t" * 4097))
+past("Sync: Streams to a node; `--bwlimit`", "1 to 32", lambda: sync_dir(source(), "target", streams=33))
+past("Sync: Streams to a node; `--bwlimit`", "at least 1KiB", lambda: sync_dir(source(), "target", bwlimit=1023))
 past("Sync: Bytes to send", "exceeds the limit", lambda: sync_dir(source(), "target", max_size="1MiB"))
 past("Sync: A folder's path within a tree", "malformed", lambda: send(listing(folder=b"d/" * 40 * KIB)))
 past("Sync: A name; a link's text", "malformed", lambda: send(listing(b"n" * 1025)))
@@ -244,12 +261,32 @@ past(
     lambda: decode("mp", b"\x91" * DEEP + b"\0"),
 )
 past(
-    "Shards: Nesting in a pickle that names a class",
+    "Shards: Nesting in a pickle",
     "depth",
+    lambda: decode("pyd", b"})" + b"\x85" * DEEP + b"Ns."),
     lambda: decode("pyd", b"\x80\x02cnumpy\ndtype\nX\x02\0\0\0f4\x85R" + b"\x85" * 2000 + b"."),
+)
+past("Shards: What a pickle repeats by reference", "20 million", lambda: decode("pyd", b"})" + b"2\x86" * 60 + b"Ns."))
+past("Shards: A compressed shard, unpacked", "512 MiB unpacked", lambda: read(gzip.compress(header(3 << 30))))
+past(
+    "Shards: A line of JSONL",
+    "longer than 256 MiB",
+    lambda: shards.Dataset(file("rows.jsonl.gz", gzip.compress(b" " * MIB) * 257)),
+)
+past(
+    "Shards: Lines in compressed JSONL",
+    "10 lines",
+    lambda: shards.Dataset(file("rows.jsonl.gz", gzip.compress(b"\n" * MIB) * 3000)),
 )
 past("Shards: Nesting in CBOR", "depth", lambda: decode("cbor", b"\x81" * DEEP + b"\0"))
 past("Shards: An image, if decoded", "178956970 pixels", lambda: decode("png", png(10**5, 10**5), decode="rgb8"))
+
+
+@past("Shards: A row group of Parquet, decoded", "smaller row_group_size")
+def large_row_group():
+    pq.write_table(pa.table({"text": ["x" * 1000] * 1000}), "rows.parquet")
+    with mock.patch("tensorway.shards.format.parquet.MAX_ROW_GROUP_BYTES", 500_000):
+        shards.Dataset("rows.parquet")
 
 
 @past("Shards: Tries of a remote request", "503")
@@ -283,10 +320,22 @@ past(
     lambda: Ledger(place="p" * 129 + ".d"),
     lambda: Ledger(place="p." + "d" * 257),
 )
-past("Runs: A row of CSV or JSON lines", "line 2.*64 MiB", lambda: import_table(HEADER + b"c" * (64 * MIB + 1)))
+past("Runs: A row of CSV", "line 2.*64 MiB", lambda: import_table(HEADER + b"c" * (64 * MIB + 1)))
+past(
+    "Runs: A table or a JSON file",
+    "holds over .* Split it",
+    lambda: import_table(gzip.compress(HEADER) + gzip.compress(b"m,5,c\n" * 200_000) * 2000),
+    lambda: import_table(gzip.compress(HEADER) + gzip.compress(b"," * MIB) * 2000),
+    lambda: import_table(gzip.compress(b"[") + gzip.compress(b"{}," * MIB) * 100),
+)
+past("Runs: What a gzipped log unpacks to", "200 times", lambda: import_table(gzip.compress(b"a" * MIB) * 2000))
 past("Runs: A CSV cell", "line 2.*limit", lambda: import_table(HEADER + b"m,5," + b"c" * (8 * MIB + 1)))
 past("Runs: A number in a CSV", "line 2.*step time", lambda: import_table(HEADER + b"m," + b"9" * 100 + b",c\n"))
 past("Runs: Title lines above a CSV's header", "header", lambda: import_table(b"Title\n" * 50 + HEADER + b"m,5,c\n"))
+
+past("Weights: A name", "128", lambda: command("weights", "rm", "n" * 129))
+past("Weights: `keep`; `replicas`", "1024", lambda: Publisher("policy", keep=1025))
+past("Weights: `keep`; `replicas`", "1 to 8", lambda: Publisher("policy", replicas=9))
 
 past("`eic`: A flag file", "1 MiB", lambda: read_flags(file("flags", b"#" * (MIB + 1))))
 past(
@@ -301,18 +350,14 @@ past(
 )
 
 
-@past("Engines: Runs of bytes in one layer's block", "too many pieces")
-def scattered_block():
-    Pages([torch.zeros(2, 2000, 4)[:, :, :2]])
-
-
 past("Bench: `--rounds`", "100000", lambda: command("bench", "sync", "--rounds", "100001"))
 past("Bench: A line of a trace", "16,777,216", lambda: command("bench", "cache", "--trace", file("t", b"[" * 32 * MIB)))
 
 
 def test_the_manual_and_the_cases_name_the_same_limits():
-    rows = re.findall(r"(?m)^\| (.*?) \| (.*?) \| .* \| Refused.*\|$", (ROOT / "docs/limits.md").read_text())
-    assert sorted(map(": ".join, rows)) == sorted([*CASES, *ELSEWHERE])
+    sections = (each.split("\n", 1) for each in (ROOT / "docs/limits.md").read_text().split("\n## ")[1:])
+    rows = [f"{part}: {what}" for part, text in sections for what in re.findall(r"(?m)^\| (?!What \|)(.*?) \|", text)]
+    assert sorted(rows) == sorted([*CASES, *ELSEWHERE])
     for path, _, name in (test.partition("::") for test in ELSEWHERE.values()):
         assert f"def {name}(" in (ROOT / path).read_text()
 

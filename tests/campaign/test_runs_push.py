@@ -5,40 +5,39 @@ import json
 import random
 
 import pytest
-import sqlalchemy as sa
 from campaign.knobs import SCALE, SEED
 from runs.fake_bigquery import FakeBigQuery
 from runs.rows import run
 from runs.servers import Postgres
 
 from support import Program
-from tensorway.runs import HardwareInfo, Ledger, ModelInfo, Run, SoftwareInfo, spool
-from tensorway.runs.clean import clean
-from tensorway.runs.ledger import store_of
-from tensorway.runs.tables import outbox
+from tensorway.runs import HardwareInfo, Ledger, ModelInfo, Run, SoftwareInfo
+from tensorway.runs.db import spool
+from tensorway.runs.ingest.clean import clean
+from tensorway.runs.ledger import queries_of
 
 pytestmark = [pytest.mark.campaign, pytest.mark.timeout(1800 * max(SCALE, 1))]
 
 # Each step, the call that makes it, and how often a push of `Trial`'s rows makes that call at the least.
 STEPS = {
-    "read a waiting write": ("tensorway.runs.spool.read", 2),
-    "store it": ("tensorway.runs.store.Store.add", 2),
-    "queue it, not yet committed": ("tensorway.runs.store.Store._queue", 2),
+    "read a waiting write": ("tensorway.runs.db.spool.read", 2),
+    "store it": ("tensorway.runs.db.queries.Queries.add", 2),
+    "queue it, not yet committed": ("tensorway.runs.db.outbox.queue", 2),
     "remove its file": ("pathlib.Path.unlink", 2),
-    "take the lock": ("tensorway.runs.database._poll", 1),
+    "take the lock": ("tensorway.runs.db.database._poll", 1),
     "create the dataset": ("google.cloud.bigquery.Client.create_dataset", 1),
     "create a table": ("google.cloud.bigquery.Client.create_table", 4),
-    "ask which rows are there": ("tensorway.runs.bigquery.Dataset.lookup", 6),
-    "send rows": ("tensorway.runs.bigquery.Dataset.insert", 6),
-    "commit": ("sqlalchemy.engine.default.DefaultDialect.do_commit", 8),
+    "ask which rows are there": ("tensorway.runs.bigquery.client.Dataset.lookup", 6),
+    "send rows": ("tensorway.runs.bigquery.client.Dataset.insert", 6),
+    "commit": ("tensorway.runs.db.database.Connection.commit", 8),
 }
 
 # Each push is forked, which spares it a second of imports.
 PUSHER = """
     import itertools, json, pkgutil, signal
-    import tensorway.runs.push
+    import tensorway.runs.bigquery.push
     from tensorway.runs import BigQuery, Ledger
-    tensorway.runs.push.BATCH_ROWS = 3
+    tensorway.runs.bigquery.push.BATCH_ROWS = 3
 
     def die_at(name, moment, nth):
         owner, attribute = name.rsplit(".", 1)
@@ -82,9 +81,9 @@ class Trial:
                 *map(run, self.ids[:5]),
             ]
         )
-        self.store = store_of(self.ledger)
+        self.queries = queries_of(self.ledger)
         for each in self.ids[5:]:
-            spool.keep(self.store.database.name, self.store.place, [clean(run(each))])
+            spool.keep(self.queries.database.name, self.queries.place, [clean(run(each))])
 
     def push(self, fault=None):
         self.pusher.tell(json.dumps([self.url, self.place, self.service.endpoint, fault]))
@@ -92,9 +91,9 @@ class Trial:
 
     def check(self):
         """Returns how many rows have yet to reach BigQuery, or to be known there."""
-        with self.store.database.reading() as connection:
-            queued = set(connection.scalars(sa.select(outbox.c.row_id)))
-        kept = {row.run_id for path in spool.waiting(self.store.database.name) for row in spool.read(path)[1]}
+        with self.queries.database.reading() as connection:
+            queued = {key for (key,) in connection.execute("SELECT row_id FROM bigquery_outbox")}
+        kept = {row.run_id for path in spool.waiting(self.queries.database.name) for row in spool.read(path)[1]}
         stored = {each.run_id for each in self.ledger.query(Run)}
         keys = {"run_summary": "run_id"} | {f"{noun}_info": f"{noun}_id" for noun in ("model", "hardware", "software")}
         sent = collections.Counter(
@@ -143,7 +142,9 @@ def test_a_killed_push_loses_no_run_and_sends_none_twice(url, service, home, tal
 
 
 def test_the_checker_sees_a_push_that_does_not_ask_first(service, home, tmp_path, tally):
-    careless = "\n    import tensorway.runs.bigquery\n    tensorway.runs.bigquery.Dataset.lookup = lambda *_: {}"
+    careless = (
+        "\n    import tensorway.runs.bigquery.client\n    tensorway.runs.bigquery.client.Dataset.lookup = lambda *_: {}"
+    )
     with Program(careless + PUSHER) as pusher:
         trial = Trial(str(tmp_path / "runs.sqlite"), service, pusher, 0)
         assert [trial.push([STEPS["send rows"][0], "after", 4]), trial.push()] == [-9, 0]

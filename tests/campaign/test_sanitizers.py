@@ -16,16 +16,24 @@ _THREADED = [
     "ucx/test_faults.py::test_close_and_removal_race_with_writers_and_every_future_ends",
     "ucx/test_faults.py::test_a_write_to_a_closed_region_is_refused_and_others_go_on",
     "native/test_copy.py::test_a_checksum_joined_from_threads_and_pieces_equals_the_sequential_one",
+    "cache/client/test_streams.py::test_striped_values_are_those_that_any_other_client_sees",
+    "cache/client/test_streams.py::test_a_scoped_token_gets_streams_too",
+    "cache/client/test_streams.py::test_a_put_that_loses_a_stripe_fails_whole_and_frees_its_room",
+    "test_pages.py::test_a_batch_that_threads_share_lands_in_place",
 ]
 TESTS = {
     "tsan": _THREADED,
     "asan": [
         *_THREADED,
         "native/test_copy.py::test_every_kernel_computes_crc32c_at_every_length_and_alignment",
-        "cache/test_calls.py::test_a_batch_of_thousands_of_keys_is_windowed",
-        "cache/test_calls.py::test_namespaces_share_no_keys_and_clear_empties_only_its_own",
-        "cache/test_leases.py::test_a_lease_never_fails_a_put",
-        "shards/test_dataset.py",
+        "cache/client/test_calls.py::test_a_batch_of_thousands_of_keys_is_windowed",
+        "cache/client/test_calls.py::test_namespaces_share_no_keys_and_clear_empties_only_its_own",
+        "cache/server/test_leases.py::test_a_lease_never_fails_a_put",
+        "cache/server/test_quotas.py::test_the_limits_pins_and_figures_hold_through_random_calls_and_restarts",
+        "test_pages.py::test_pages_move_what_a_list_of_the_same_pieces_does",
+        "weights/test_chunks.py",
+        "shards/storage/test_local.py",
+        "shards/codecs/test_pickles.py",
         "sync/test_promises.py::test_every_name_of_a_folder_arrives_wherever_its_listings_end",
     ],
 }

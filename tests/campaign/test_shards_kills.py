@@ -23,7 +23,7 @@ WRITER_STEPS = {
     "take the lock": "fcntl.flock",
     "clear the staging folder": "shutil.rmtree",
     "write samples": "tensorway.shards.writer._ShardFile._write_up_to",
-    "write an index": "tensorway.shards.index.Index.write",
+    "write an index": "tensorway.shards.format.index.Index.write",
     "date an index": "os.utime",
     "flush": "os.fsync",
     "mark the set incomplete": "pathlib.Path.touch",
@@ -32,9 +32,9 @@ WRITER_STEPS = {
 }
 INDEXER_STEPS = {
     "take the lock": "fcntl.flock",
-    "scan": "tensorway.shards.scan.scan",
+    "scan": "tensorway.shards.format.scan.scan",
     "flush an unpacked copy": "os.fsync",
-    "write an index": "tensorway.shards.index.Index.write",
+    "write an index": "tensorway.shards.format.index.Index.write",
     "date an index": "os.utime",
     "put a file in place": "pathlib.Path.replace",
     "remove the lock": "pathlib.Path.unlink",

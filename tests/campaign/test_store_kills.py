@@ -5,19 +5,17 @@ The nodes are the build under ASan and UBSan, so those watch each recovery too.
 
 import contextlib
 import itertools
-import json
-import os
 import random
 import re
 import signal
 
 import pytest
-from campaign import builds
+from campaign import builds, warm
 from campaign.knobs import SCALE, SEED
 from campaign.space import grants_whole_arena, stalling_writer
 
 import tensorway
-from support import KIB, Program, eventually, value
+from support import KIB, eventually, value
 from tensorway import Status
 
 pytestmark = [pytest.mark.campaign, pytest.mark.timeout(1800 * max(SCALE, 1))]
@@ -29,46 +27,34 @@ ONCE = {"recover.counts_cleared", "recover.slots_cleared", "recover.index_rebuil
 ONCE |= {"save.values_written", "save.manifest_flushed"}
 STALLED_BYTES = 64 * KIB
 
-# Each node is forked, which spares it its imports.
-LAUNCHER = """
-    import json, tensorway.cli, tensorway.cli.serve, tensorway.node.server
-    for line in sys.stdin:
-        os.environ["TENSORWAY_KILL_AT"], *sys.argv[1:] = json.loads(line)
-        if (pid := os.fork()) == 0:
-            print(os.getpid())
-            tensorway.cli.main()
-            sys.exit()
-        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-"""
-
 
 class Trial:
     """One state directory through many lives of its node, and what its keys may hold."""
 
-    def __init__(self, launcher, folder, chance, *, has_disk):
-        self.launcher, self.state_dir, self.chance, self.has_disk = launcher, folder / "state", chance, has_disk
+    def __init__(self, parent, folder, chance, *, has_disk):
+        self.parent, self.state_dir, self.chance, self.has_disk = parent, folder / "state", chance, has_disk
         self.flags = ["--listen=127.0.0.1:0", f"--state-dir={self.state_dir}", "--memory=1MiB", "--max-keys=400"]
         self.flags += [f"--disk={folder / 'disk'}", "--disk-size=16MiB"] if has_disk else []
         # For each key, least recently written first: its acknowledged value, then those of writes that failed since.
         self.allowed, self.serials = {}, itertools.count()
-        self.pid, self.checked, self.withheld = None, 0, 0
+        self.process, self.checked, self.withheld = None, 0, 0
 
     def start(self, kill_at=""):
         """False if it was killed before it served."""
-        self.launcher.tell(json.dumps([kill_at, "serve", *self.flags]))
-        self.pid, line = int(self.launcher.read()), self.launcher.read()
+        self.process = self.parent.fork("serve", *self.flags, TENSORWAY_KILL_AT=kill_at)
+        with self.process.stdout as output:
+            line = output.readline()
         if not line.startswith("tensorway node ready on "):
-            self.pid = None
-            assert line == str(-signal.SIGKILL)
+            assert self.end() == -signal.SIGKILL
+            return False
         self.address = line.split()[-1]
-        return bool(self.pid)
+        return True
 
     def end(self, number=None):
         """Returns its exit status."""
         if number:
-            os.kill(self.pid, number)
-        self.pid = None
-        return int(self.launcher.read())
+            self.process.send_signal(number)
+        return self.process.wait()
 
     def connect(self):
         return tensorway.connect(self.address, transport=self.chance.choice(["shm", "tcp"]), timeout=120)
@@ -88,7 +74,7 @@ class Trial:
             return
         if point.startswith("save."):
             assert self.work(20)
-            os.kill(self.pid, signal.SIGTERM)
+            self.process.terminate()
         else:
             assert not self.work(2000), f"No call came to {point}."
         assert self.end() == -signal.SIGKILL
@@ -133,10 +119,9 @@ def test_a_node_killed_at_any_step_keeps_its_promises(has_disk, tmp_path, report
     # With a disk that holds everything, nothing is evicted outright.
     points = [point for point in POINTS if not point.startswith("evict." if has_disk else NEED_A_DISK)]
     points *= max(round(4 * SCALE), 1)
-    prefix = ["env", *(f"{name}={text}" for name, text in builds.environment("asan", reports).items())]
-    with Program(LAUNCHER, prefix=prefix) as launcher, contextlib.ExitStack() as stack:
-        trial = Trial(launcher, tmp_path, random.Random(f"{SEED} {has_disk}"), has_disk=has_disk)
-        stack.callback(lambda: trial.pid and trial.end(signal.SIGKILL))
+    with warm.Parent(warm.NODE, builds.environment("asan", reports)) as parent, contextlib.ExitStack() as stack:
+        trial = Trial(parent, tmp_path, random.Random(f"{SEED} {has_disk}"), has_disk=has_disk)
+        stack.callback(lambda: trial.process and trial.end(signal.SIGKILL))
         assert trial.start()
         assert trial.work(100)
         # A clean stop frees the memory file, reservations and all, so the stalled writer goes through the rest.

@@ -19,15 +19,16 @@ from campaign.knobs import SCALE, SEED
 from sync.trees import WORK, litter, make, noise, set_mtime, snapshot
 
 from support import KIB, MIB
-from tensorway.sync import SyncError, coordinator, kernel, sync_dir
+from tensorway.sync import SyncError, coordinator, sync_dir
+from tensorway.sync.fs import kernel
 from tensorway.sync.locations import parse_location
-from tensorway.sync.messages import Options
+from tensorway.sync.protocol.messages import Options
 
 pytestmark = [pytest.mark.campaign, pytest.mark.timeout(1800 * max(SCALE, 1))]
 
 CALLS = ["mkdir", "rmdir", "rename", "link", "symlink", "unlink", "fsync", "utime", "fchmod", "pwrite", "ftruncate"]
 # Without these, the scene below would have stopped covering the publishing.
-STEPS = {"_take_work.mkdir", "stamp.utime", "complete.ftruncate", "place_partial.fsync", "_place.rename"}
+STEPS = {"_take_work.mkdir", "stamp.utime", "complete.ftruncate", "place_partial.fsync", "_rename.rename"}
 STEPS_ATOMIC = {"link_tree.link", "commit.flush_file_system", "commit.exchange"}
 PASSED, FAILED_CLEARLY, NO_SUCH_STEP = 0, 3, 4
 COUNTED_AS = {"kill": "kills", "error": "other_faults"}
@@ -67,6 +68,8 @@ class Scene:
         found, old, new = ({name: facts for name, facts in tree.items() if facts[2]} for tree in (found, old, new))
         assert all(facts in (old.get(name), new.get(name)) for name, facts in found.items())
         assert found.keys() >= old.keys() & new.keys()
+        if any(found.get(name) != old[name] for name in old.keys() & new.keys() - {"mode"}):
+            assert "step_2/w" in found
         is_replacing = existed and found["latest"] == "step_2"
         if is_replacing or old.keys() - found.keys() - {"to-folder"}:
             assert all(found.get(name) == new[name] for name in new.keys() - {"latest", "to-file"})

@@ -13,10 +13,15 @@ REQUESTS = [["0", "1", "2"], ["0", "1", "x"]]
 
 
 def test_bench_reports_each_transport_beside_memcpy():
-    result = run("bench", "cache", "--data", "1MiB", "--batch", "4x8KiB", "--rounds", 2, "--json")
+    result = run(
+        "bench", "cache", "--data", "1MiB", "--batch", "4x8KiB", "--batch", "4x3x1KiB", "--rounds", 2, "--json"
+    )
     figures = json.loads(result.stdout)
     assert [(each["batch"], each["subject"], each["operation"]) for each in figures] == [
-        ("4 x 8 KiB", subject, operation) for subject in ("memcpy", "shm", "tcp") for operation in ("put", "get")
+        (batch, subject, operation)
+        for batch in ("4 x 8 KiB", "4 x 3 x 1 KiB")
+        for subject in ("memcpy", "memcpy-all", "shm", "tcp")
+        for operation in ("put", "get")
     ]
     assert all(0 < each["p50_microseconds"] <= each["p99_microseconds"] for each in figures)
 
@@ -25,18 +30,19 @@ def test_bench_on_a_given_node_removes_its_own_keys_and_no_others(node):
     with tensorway.connect(node.address) as cache:
         cache.put(["mine"], [b"v"])
         result = run("bench", "cache", "--address", node.address, "--data", "1MiB", "--batch", "4x8KiB", "--rounds", 1)
-        assert result.stdout.splitlines()[0].split()[-6:] == ["p50", "us", "p99", "us", "x", "memcpy"]
+        assert result.stdout.splitlines()[0].split()[-6:] == ["p99", "us", "x", "memcpy", "x", "memcpy-all"]
         assert "less than --data" in run("bench", "cache", "--address", node.address, "--data", "100MiB").stderr
         assert (cache.stats()["keys"], cache.get(["mine"])) == (1, [b"v"])
 
 
-def test_a_subject_that_moves_no_bytes_gets_no_figure():
+@pytest.mark.parametrize("pieces", [1, 4])
+def test_a_subject_that_moves_no_bytes_gets_no_figure(pieces):
     class Idle(Memcpy):
         def get(self, batch):
             pass
 
     with pytest.raises(tensorway.TensorwayError, match="other bytes"):
-        list(measure([Idle()], Shape(2, KIB), Workspace(64 * KIB), rounds=1))
+        list(measure([Idle()], Shape(2, KIB, pieces), Workspace.of_size(64 * KIB), rounds=1))
 
 
 def test_a_replay_scores_the_prefixes_that_the_capacity_keeps(tmp_path):
@@ -50,7 +56,6 @@ def test_a_replay_scores_the_prefixes_that_the_capacity_keeps(tmp_path):
     "data",
     [
         TRACE.encode("utf-8-sig"),
-        TRACE.encode("utf-16"),
         TRACE.replace("\n", "\r\n\r\n").encode(),
         TRACE.replace("\n", "\r").rstrip().encode(),
         gzip.compress(TRACE.encode(), mtime=0),
@@ -68,17 +73,21 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, data):
         (TRACE + '{"ids": []}', "Line 3 .*hash_ids"),
         (TRACE + '{"hash_ids": [1', "Line 3"),
         ("\n", "no blocks"),
+        (TRACE.encode("utf-16"), "not UTF-8 .* Save it as UTF-8"),
         (None, "No such file"),
     ],
 )
 def test_a_bad_trace_is_named(tmp_path, text, cause):
     if text:
-        (tmp_path / "trace").write_text(text)
+        (tmp_path / "trace").write_bytes(text if isinstance(text, bytes) else text.encode())
     with pytest.raises(tensorway.TensorwayError, match=cause):
         read_trace(tmp_path / "trace")
 
 
-@pytest.mark.parametrize("flags", [["--batch", "16"], ["--batch", "0x4KiB"], ["--batch", "2x1GiB"], ["--blocks", 99]])
+@pytest.mark.parametrize(
+    "flags",
+    [["--batch", "16"], ["--batch", "0x4KiB"], ["--batch", "1x0x4KiB"], ["--batch", "2x1GiB"], ["--blocks", 99]],
+)
 def test_bad_flags_are_wrong_usage(flags):
     result = run("bench", "cache", *flags)
     assert (result.returncode, result.stderr[:7]) == (2, "error: ")

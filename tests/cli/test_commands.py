@@ -84,7 +84,7 @@ def test_doctor_passes_on_a_healthy_host(cache):
 
 def test_doctor_gives_a_remedy_for_each_fault(node, cache, home, monkeypatch):
     (home / "token").chmod(0o644)
-    (node.state_dir / "node.sock").unlink()
+    node.hide_socket()
     assert re.search(r"(?s)warn +token.*chmod.*warn +transport.*TENSORWAY_STATE_DIR", output("doctor"))
     monkeypatch.setenv("TENSORWAY_TOKEN", "wrong")
     assert re.search(r"fail +node .*refused the token.*\n +Put the node's token", output("doctor", code=1))

@@ -76,6 +76,14 @@ def base():
     assert "bench" in command("--help")
 
 
+def accelerate():
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    loader = accelerator.prepare(tensorway.shards.Loader(tensorway.shards.Dataset(pack()), 4))
+    assert [accelerator.gather_for_metrics(batch["cls"]).tolist() for batch in loader] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
 def bigquery(endpoint):
     os.environ.update(TENSORWAY_BIGQUERY="team.bench", TENSORWAY_BIGQUERY_ENDPOINT=endpoint)
     record_a_run()
@@ -97,6 +105,13 @@ def lightning():
     assert Trainer(accelerator="cpu", logger=False).predict(Model(), module) == [[0, 1, 2, 3], [4, 5, 6, 7]]
 
 
+def parquet():
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a", "b"]}), "rows.parquet")
+    assert tensorway.shards.Dataset("rows.parquet")[1]["text"] == "b"
+
+
 def postgres(url):
     os.environ["TENSORWAY_RUNS"] = url
     record_a_run()
@@ -113,6 +128,16 @@ def ray():
     ip = ray.util.get_node_ip_address()
     sync_dir_between_nodes(ip, Path(pack()).resolve(), ip, Path("copy").resolve())
     assert len(tensorway.shards.Dataset("copy")) == 8
+
+
+def s3(endpoint):
+    import s3fs
+
+    options = {"endpoint_url": endpoint, "key": "none", "secret": "none"}
+    store = s3fs.S3FileSystem(**options)
+    store.mkdir("bucket")
+    store.put(pack(), "bucket/data", recursive=True)
+    assert tensorway.shards.Dataset("s3://bucket/data", storage_options=options)["5"]["cls"] == 5
 
 
 def shards():
@@ -140,6 +165,17 @@ def ucx():
     os.environ.update(UCX_TLS="tcp", UCX_NET_DEVICES="lo")
     with serving("--ucx") as address:
         put_and_get(address, "ucx")
+
+
+def weights():
+    import safetensors.torch
+    import torch
+
+    Path("model").mkdir()
+    safetensors.torch.save_file({"weight": torch.arange(64.0)}, "model/model.safetensors")
+    with tensorway.local_node(memory="8MiB") as node, tensorway.weights.Subscriber("model", node.address) as source:
+        command("weights", "publish", "model", "model", "--address", node.address)
+        assert torch.equal(dict(source.tensors())["weight"], torch.arange(64.0))
 
 
 def webdataset():

@@ -8,6 +8,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 import textwrap
 import tomllib
@@ -27,6 +28,11 @@ ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 USER = pwd.getpwnam("nobody")
 AS_USER = ["setpriv", f"--reuid={USER.pw_uid}", f"--regid={USER.pw_gid}", "--clear-groups"]
+BESIDE_MOTO = """
+import subprocess, sys, moto.server
+moto.server.ThreadedMotoServer("127.0.0.1", 9000, verbose=False).start()
+sys.exit(subprocess.call(sys.argv[1:]))
+"""
 
 
 class Newcomer:
@@ -169,5 +175,7 @@ def test_each_extra_works_alone(user, built, extra, tmp_path):
                     user.job(venv, extra, postgres.new_database())
             case "ray":
                 user.job(venv, extra, prefix=OFFLINE, RAY_TMPDIR=str(user.home), **ray_settings(user.home))
+            case "s3":
+                user.job(venv, extra, "http://127.0.0.1:9000", prefix=[*OFFLINE, sys.executable, "-c", BESIDE_MOTO])
             case _:
                 user.job(venv, extra)

@@ -13,7 +13,7 @@
 #include <map>
 #include <thread>
 
-#include "client/connection.h"
+#include "client/transports.h"
 #include "wire/session.h"
 
 namespace tensorway {
@@ -22,6 +22,7 @@ namespace {
 constexpr Shape kShape{.memory_bytes = 2 * kKiB, .arena_bytes = 8 * kKiB, .max_keys = 14};
 constexpr u64 kDiskBytes = 8 * kKiB, kDiskId = 7;
 constexpr u32 kKeys = 10;
+const Quotas kQuotas{{"q", kKiB}};
 
 void require(bool holds, const char* promise) {
   if (!holds) std::fprintf(stderr, "Broken: %s\n", promise), std::abort();
@@ -72,7 +73,12 @@ struct Line {
   }
 };
 
-std::string name_of(u32 key) { return bytes_in(NameHeader{0, 2}) + 'k' + char('0' + key); }
+// The odd keys are under the quota, and every third is write-once.
+std::string name_of(u32 key) {
+  std::string space = key % 2 ? "q" : "";
+  return bytes_in(NameHeader{u16(space.size()), 2, key % 3 == 2}) + space + 'k' + char('0' + key);
+}
+
 std::string value_of(u32 key) { return std::string(key * 70, 'a' + key); }
 
 // Each value has an allocation of its own, so ASan sees a byte too many.
@@ -92,19 +98,20 @@ struct Keys : Batch {
   void allocate(std::span<const Item>) override {}
 };
 
-void put(Store& store, u32 key) {
+void put(CacheStore& store, u32 key) {
   Keys one(key, key + 1);
   one.items[0].status = Status::kOk;
   u32 writer = store.open_writer(-1);
-  Grant grant = store.reserve(writer, records_bytes(one.items), {}, 0);
+  PutTerms terms{.pin = key == 1 || key == 2};
+  Grant grant = store.reserve(writer, records_bytes(one.items), one.items, terms, 0);
   require(grant.bytes, "a put finds room");
   for (const Span& span : store.file.lay_out(grant.first, one.items)) std::memset(span.data, 'a' + key, span.size);
-  store.commit(writer, one.items, {}, 0);
+  store.commit(writer, one.items, terms, 0);
   store.close_writer(writer);
 }
 
 // Empty unless the value is there, and passes its checksum.
-std::optional<std::string> get(Store& store, u32 key) {
+std::optional<std::string> get(CacheStore& store, u32 key) {
   Keys one(key, key + 1);
   store.fetch(one.items, true);
   Reading reading(store.file, one.items, one.stamps, {.any_size = true});
@@ -118,15 +125,24 @@ std::optional<std::string> get(Store& store, u32 key) {
 }
 
 // Whatever the store has been through, it still works, and has all its space.
-void check_health(Store& store) {
-  std::vector<Table::Listed> listed;
+void check_health(CacheStore& store) {
+  std::vector<IndexWriter::Listed> listed;
   store.list(0, {}, listed);
   require(store.usage().totals.value_bytes <= kShape.memory_bytes, "the memory's limit holds");
   for (u32 key = 0; key < kKeys; ++key) get(store, key);
+  // Pins may leave no room for a put.
+  store.stop_spilling();  // or the clear would wait for a spiller
+  u64 removed = 0;
+  store.clear(store.open_writer(-1), 0, {}, 0, removed);
   put(store, 3);
   require(get(store, 3) == value_of(3), "a new value comes back");
   u32 writer = store.open_writer(-1);
-  require(store.reserve(writer, kShape.arena_bytes - kLineBytes, {}, 0).bytes, "no space is lost");
+  Keys under_quota(3, 4);
+  store.remove(writer, under_quota.items, 0);
+  put(store, 4);
+  for (const auto& usage : store.namespaces())
+    require(!usage.quota || usage.pinnable_bytes == usage.quota, "no quota is lost");
+  require(store.reserve(writer, kShape.arena_bytes - kLineBytes, {}, {}, 0).bytes, "no space is lost");
 }
 
 // The wire. An input is a run of pieces, each with its length in two bytes. One that can hold a header is sent as a
@@ -144,7 +160,7 @@ std::string stream_of(std::string_view input) {
     input.remove_prefix(2 + bytes.size());
     if (lead < 0x8000 && bytes.size() >= sizeof(FrameHeader)) {
       auto header = load<FrameHeader>(bytes.data());
-      header.body_bytes = bytes.size() - sizeof header, header.patience_ns = 0;
+      header.body_bytes = bytes.size() - sizeof header, header.max_wait_ns = 0;
       bytes.replace(0, sizeof header, bytes_in(header));
       bytes.replace(0, 4, bytes_in(crc32c(&bytes[4], bytes.size() - 4)));
     }
@@ -159,54 +175,86 @@ std::string input_of(std::string_view message) {
   return piece(message.substr(0, bytes), true) + piece(message.substr(bytes), false);
 }
 
-constexpr u8 kCalls = 7;
+constexpr u8 kCalls = 8;
 
 void call(u8 number, const Line& line, Keys& keys, std::shared_ptr<const MemoryFile> file) try {
-  Connection node(line.near, number == 6 ? file : nullptr, kShape.memory_bytes * 32, kMillisecond, nullptr);
+  Connection::Terms terms{line.near, kShape.memory_bytes * 32, kMillisecond, nullptr};
+  TcpConnection tcp(terms);
+  ShmConnection shm(terms, file);
+  Connection& node = number == 6 ? static_cast<Connection&>(shm) : tcp;
   if (number == 0) node.get(keys, 0, keys.items.size());
   if (number == 1) node.exists(keys);
   if (number == 2) node.match_prefix(keys, kSecond);
   if (number == 3) node.remove(keys);
   if (number == 4) keys.items[0].status = Status::kDamaged, node.report_damage(keys);
+  if (number == 7) keys.pin = 2;
   if (number >= 5) node.put(keys, 0, keys.items.size(), kSecond);
 } catch (const std::system_error&) {
 } catch (const Moved&) {
 }
 
-// Returns the node's replies. The first byte chooses the transport.
+// The bits of a request's first byte.
+enum : u8 { kOverShm = 1, kScoped = 2, kReadOnly = 4 };
+
+// Returns the node's replies.
 std::string serve(std::string_view input) {
   EmptyMemory memory;
-  Store store(memory.fd, {});
-  for (u32 key = 0; key < 4; ++key) put(store, key);
-  Line line(stream_of(input.substr(1)));
+  CacheStore store(memory.fd, {}, kQuotas);
+  for (u32 key : {0, 1, 2, 3, 6}) put(store, key);
+  std::string requests = stream_of(input.substr(1));
+  Line line(requests);
   shutdown(line.far, SHUT_WR);
+  const bool is_scoped = input[0] & kScoped, is_read_only = is_scoped && input[0] & kReadOnly;
   u32 writer = store.open_writer(-1);
   try {
-    Session session(store, line.near, writer, input[0] & 1 ? kShm : kTcp, kMillisecond);
+    Session session(store, line.near, writer, input[0] & kOverShm && !is_scoped ? kShm : kTcp, kMillisecond);
+    if (is_scoped) session.confine({{"q"}, is_read_only});
     while (auto message = session.serve()) session.reply_control(*message);
   } catch (const std::system_error&) {
   }
   store.close_writer(writer);
+  std::string replies = line.heard(), secret = value_of(6).substr(0, 16);
+  if (is_scoped) {
+    require(replies.find(secret) == replies.npos || requests.find(secret) != requests.npos, "a scope hides the rest");
+    require(get(store, 2) == value_of(2), "a scope changes no other namespace");
+    require(!is_read_only || get(store, 3) == value_of(3), "a read-only scope changes nothing");
+  }
   check_health(store);
-  return line.heard();
+  return replies;
 }
 
-std::string request_of(u8 number) {
+std::string request_of(u8 number, Keys&& keys = Keys(1, 5)) {
   EmptyMemory memory;
   Line line("");
-  Keys keys(1, 5);
   call(number, line, keys, std::make_shared<MemoryFile>(memory.fd, MemoryFile::kClient));
   return char(number == 6) + input_of(line.heard());
 }
 
 void fuzz_requests(std::string_view input) { serve(input); }
 
+// The same input, with another header on its frame.
+std::string edited(std::string input, void (*edit)(FrameHeader&)) {
+  auto header = load<FrameHeader>(&input[3]);
+  edit(header);
+  return input.replace(3, sizeof header, bytes_in(header));
+}
+
+void stripe(FrameHeader& header) { header.striped = true; }
+
 std::vector<std::string> seed_requests() {
   std::vector<std::string> seeds;
-  for (u8 number = 0; number < kCalls; ++number) seeds.push_back(request_of(number));
-  Frame commit{{.op = Op::kCommit, .grant = {.bytes = 64}}};
-  commit.set_questions(Keys(1, 5).items);
-  seeds.push_back(seeds.back() + piece(bytes_in(commit.header) + commit.body, true));
+  for (u8 number = 0; number < kCalls; ++number) {
+    seeds.push_back(request_of(number));
+    for (char scope : {+kScoped, kScoped | kReadOnly})
+      seeds.push_back(scope + request_of(number, Keys(3, 4)).substr(1));
+  }
+  seeds.push_back(edited(request_of(5), stripe));
+  seeds.push_back(edited(request_of(0), [](FrameHeader& header) { header.op = Op::kFetch; }));
+  for (u8 pin : {0, 2}) {
+    Frame commit{{.op = Op::kCommit, .pin = pin, .grant = {.bytes = 64}}};
+    commit.set_questions(Keys(1, 5).items);
+    seeds.push_back(request_of(6) + piece(bytes_in(commit.header) + commit.body, true));
+  }
   return seeds;
 }
 
@@ -228,6 +276,7 @@ void fuzz_replies(std::string_view input) {
 std::vector<std::string> seed_replies() {
   std::vector<std::string> seeds;
   for (u8 number = 0; number < kCalls; ++number) seeds.push_back(char(number) + input_of(serve(request_of(number))));
+  seeds.push_back(edited(seeds.front(), stripe));
   return seeds;
 }
 
@@ -254,10 +303,10 @@ const Left& left_by_a_node() {
   static const Left left = [] {
     EmptyMemory memory;
     File disk, manifest;
-    Store store(memory.fd, terms_of(disk));
+    CacheStore store(memory.fd, terms_of(disk), kQuotas);
     // While this is held, the values have little room and so are chained.
     u32 writer = store.open_writer(-1);
-    store.reserve(writer, 2 * kKiB, {}, 0);
+    store.reserve(writer, 2 * kKiB, Keys(3, 4).items, {}, 0);
     std::thread spiller([&] { store.spill(); });
     for (u32 i = 0; i < 3 * kKeys; ++i) {
       put(store, i * 7 % kKeys);
@@ -285,7 +334,7 @@ void fuzz_memory(std::string_view input) {
     MemoryFile file(memory.fd, MemoryFile::kNode);
     for (u32 slot = 0; slot < kShape.slots(); ++slot) {
       EntryFields& fields = file.entry(slot).fields;
-      if (!fields.unused) fields.check = fields.computed_check();
+      if (fields.pin < 3) fields.check = fields.computed_check();
     }
     for (u64 at = 0; at < kShape.arena_bytes; at += kLineBytes) {
       auto& link = *reinterpret_cast<Link*>(file.arena() + at);
@@ -298,7 +347,7 @@ void fuzz_memory(std::string_view input) {
   require(fcntl(lock_fd, F_OFD_SETLK, &range) == 0, "a writer's lock is taken");
   DiskTerms terms = terms_of(disk);
   memory.write(offsetof(Control, disk_id), bytes_in(kDiskId));
-  Store store(memory.fd, terms);
+  CacheStore store(memory.fd, terms, kQuotas);
   close(lock_fd);
   check_health(store);
 }
@@ -314,7 +363,7 @@ void fuzz_manifest(std::string_view input) {
   }
   EmptyMemory memory;
   File disk(left_by_a_node().disk), manifest(mended), next;
-  Store store(memory.fd, terms_of(disk));
+  CacheStore store(memory.fd, terms_of(disk), kQuotas);
   store.load(manifest.fd);
   get(store, 5);
   store.save(next.fd, kMiB, kSecond, false);

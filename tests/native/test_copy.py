@@ -36,7 +36,7 @@ def run_kernel(name, mode, data, crc=0, to_offset=0, from_offset=0):
 
 def test_the_cpus_instructions_are_used_where_it_has_them():
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    needs = {"vpclmulqdq": {"avx2", "vpclmulqdq"}, "sse4.2": {"sse4_2"}}
+    needs = {"avx512": {"avx512f", "vpclmulqdq"}, "vpclmulqdq": {"avx2", "vpclmulqdq"}, "sse4.2": {"sse4_2"}}
     if platform.machine() == "aarch64":
         needs = {"armv8-crc": {"crc32"}}
     assert [*(name for name, needed in needs.items() if needed <= flags), "portable"] == KERNELS
@@ -63,7 +63,7 @@ def test_a_checksum_joined_from_threads_and_pieces_equals_the_sequential_one(nod
     chance = random.Random(2)
 
     def in_pieces(view):
-        cuts = sorted(chance.randrange(len(view) + 1) for _ in range(chance.randrange(40)))
+        cuts = sorted(chance.randrange(len(view) + 1) for _ in range(chance.randrange(chance.choice([40, 4000]))))
         return [view[start:end] for start, end in zip([0, *cuts], [*cuts, len(view)], strict=True)]
 
     with (

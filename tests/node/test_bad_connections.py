@@ -15,10 +15,10 @@ import pytest
 import tensorway
 from support import MIB, eventually, value
 from tensorway import _native
-from tensorway.cache import sizing
 from tensorway.cache.messages import Greeting
+from tensorway.cache.server import sizing
 from tensorway.net import handshake
-from tensorway.net.acceptor import MAX_STRANGERS
+from tensorway.net.acceptor import MAX_HANDSHAKES
 from tensorway.net.dial import Endpoint, dial
 
 GET, PUT, RESERVE, COMMIT, CONTROL, FETCH = 1, 6, 7, 8, 9, 10
@@ -52,11 +52,11 @@ def is_hung_up_on(sock, data):
     return True
 
 
-def test_strangers_with_garbage_or_another_version_are_hung_up_on(node, cache):
+def test_peers_with_garbage_or_too_old_a_version_are_hung_up_on(node, cache):
     for data in (
         b"GET / HTTP/1.1\r\n\r\n",
         value("garbage", MIB),
-        b"TWAY\x02\0\0\0",
+        b"TWAY\0\0\0\0",
         handshake.PREAMBLE + b"\xff\xff",
         handshake.PREAMBLE + b"\x05\0\xdd\xff\xff\xff\xff",
         handshake.PREAMBLE + struct.pack("<H", 8003) + b"\x81\xa1x" + b"\x91" * 8000,
@@ -71,9 +71,9 @@ def test_silent_connections_are_bounded_and_keep_nobody_out(node, connect):
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 8192), hard))
     at_rest = psutil.Process(node.process.pid).num_fds()
     with contextlib.ExitStack() as stack:
-        silent = [stack.enter_context(socket.create_connection(node.endpoint, 8)) for _ in range(MAX_STRANGERS + 200)]
+        silent = [stack.enter_context(socket.create_connection(node.endpoint, 8)) for _ in range(MAX_HANDSHAKES + 200)]
         assert connect(node).put(["k"], [b"v"]).ok
-        assert psutil.Process(node.process.pid).num_fds() < at_rest + MAX_STRANGERS + 20
+        assert psutil.Process(node.process.pid).num_fds() < at_rest + MAX_HANDSHAKES + 20
         assert is_hung_up_on(silent[0], b"")
 
 

@@ -11,7 +11,7 @@ import pytest
 import tensorway
 from support import COMMAND, KIB, MIB, eventually, run
 from tensorway import _native, host
-from tensorway.cache import sizing
+from tensorway.cache.server import sizing
 
 
 def refusal(*flags, code=1):

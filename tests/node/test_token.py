@@ -61,14 +61,14 @@ def test_the_token_never_crosses_the_wire_and_a_recording_gets_nobody_in(node, h
         inbox = handshake.Inbox("node")
         inbox.feed(replay.makefile("rb").read())
     assert inbox.take(handshake.Challenge)
-    assert inbox.take(handshake.Verdict).proof is None
+    assert inbox.take(handshake.Welcome).proof is None
     assert tensorway.connect(node.address).get(["k"]) == [None]
 
 
 def test_a_client_refuses_a_server_that_does_not_hold_the_token(monkeypatch):
     def pretend():
         with server.accept()[0] as client:
-            messages = handshake.Challenge(bytes(32)), handshake.Verdict(bytes(32))
+            messages = handshake.Challenge(bytes(32)), handshake.Welcome(bytes(32))
             client.sendall(handshake.PREAMBLE + b"".join(map(handshake.encode, messages)))
             client.makefile("rb").read()
 
@@ -97,14 +97,17 @@ def test_racing_first_uses_make_one_private_token(home):
     assert (ensure_token(), (home / "token").stat().st_mode & 0o777) == (token, 0o600)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("text", ["sécret", "sécret\n", " sécret \r\n\r\n"])
 def test_a_token_file_reads_the_same_however_it_was_saved(tmp_path, encoding, text):
     (tmp_path / "token").write_bytes(text.encode(encoding))
     assert read_token(tmp_path / "token") == "sécret"
 
 
-@pytest.mark.parametrize(("content", "cause"), [(b"\n", "is empty"), (b"x" * 5000, "too long")])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(b"\n", "is empty"), (b"x" * 5000, "too long"), ("secret".encode("utf-16"), "Save it again as UTF-8")],
+)
 def test_a_file_that_holds_no_token_is_named(tmp_path, content, cause):
     (tmp_path / "token").write_bytes(content)
     with pytest.raises(AuthenticationError, match=cause):

@@ -1,9 +1,9 @@
 """The faults that only the cache over UCX can have. Its contract is in tests/cache, for every transport."""
 
 import concurrent.futures
+import contextlib
 import logging
 import signal
-import time
 
 import psutil
 import pytest
@@ -13,6 +13,8 @@ import tensorway
 from faults import Gate, Proxy
 from support import KIB, MIB, Program, eventually, fill, pause, present, value
 from tensorway import Status
+from tensorway.cache.over_ucx import ClientEnd
+from tensorway.ucx.workers import Workers
 
 PAGE = value("page", 3 * MIB)
 
@@ -39,6 +41,11 @@ def reserved(node):
     return stats(node)["reserved_bytes"]
 
 
+def established(node):
+    sockets = psutil.Process(node.process.pid).net_connections("tcp")
+    return sum(each.laddr.port == node.endpoint[1] and bool(each.raddr) for each in sockets)
+
+
 def test_values_do_not_cross_the_control_connection(node, connect):
     crossed = []
     with Proxy(node) as proxy:
@@ -63,7 +70,8 @@ def test_a_writer_stopped_under_the_nodes_read_withholds_only_its_reservation(no
         proxy.edit_requests = gate = Gate(b"stalled")
         with Program(source, proxy.address) as writer:
             assert gate.reached.wait(60)
-            time.sleep(0.3)  # It fills both slots.
+            # It fills both slots, and then sleeps until the node answers.
+            eventually(lambda: psutil.Process(writer.process.pid).status() == psutil.STATUS_SLEEPING)
             pause(writer.process)
             gate.open()
             assert eventually(lambda: reserved(node) // MIB == 3)
@@ -108,10 +116,13 @@ def test_a_late_put_never_stores_what_its_slot_holds_by_then(node, connect):
         proxy.refuses = True
         assert cache.put(["held-up"], [PAGE]) == [Status.UNAVAILABLE]
         # Another client of this process takes over the slots; the first cannot reconnect, so nothing is fenced.
-        time.sleep(0.2)
+        workers = ClientEnd.shared()._workers
+        eventually(lambda: sum(workers.native.stats(number)[1] for number in range(workers.count)) <= 1)
         assert connect(node).put(["other"], [value("other", 3 * MIB)]).ok
+        sockets = established(node)
         gate.open()
-        time.sleep(0.3)
+        # The node closes the first client's connection once it has dealt with all that came on it.
+        eventually(lambda: established(node) < sockets)
         assert watcher.get(["held-up"])[0] in (b"old", PAGE)
 
 
@@ -131,16 +142,42 @@ def test_a_value_replaced_under_the_read_is_read_again(node, connect):
     assert writer.stats()["checksum_failures"] == 0
 
 
+def test_workers_that_remember_past_clients_are_replaced_and_those_in_use_are_kept(monkeypatch):
+    def ports():
+        sockets = psutil.Process().net_connections("tcp")
+        return {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
+
+    def serve_until_the_address_changes():
+        address = workers.receiver().address
+        assert any(workers.receiver().address != address for _ in range(20_000))
+
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    with contextlib.closing(Workers(1, 60)) as workers:
+        lasting, first = workers.receiver(), ports()
+        serve_until_the_address_changes()
+        second = ports() - first
+        serve_until_the_address_changes()
+        assert second
+        assert first <= ports()
+        assert not second & ports()
+        del lasting
+        workers.receiver()
+        assert not first <= ports()
+
+
 def test_a_node_outlives_clients_killed_in_mid_transfer_and_keeps_nothing_of_them(node, connect):
     source = """
         import threading
         cache = tensorway.connect(sys.argv[1], transport="ucx", timeout=60)
+        busy = threading.Barrier(3)
         def work(call):
+            call()
+            busy.wait()
             while True:
                 call()
         for call in (lambda: cache.get(["page"] * 4), lambda: cache.put(["k"], [bytes(6 << 20)])):
             threading.Thread(target=work, args=(call,)).start()
-        time.sleep(0.2)
+        busy.wait()
         print("busy")
     """
     cache = connect(node)
@@ -202,7 +239,7 @@ def test_eics_rdma_types_take_ucx_from_a_remote_node_that_offers_it(
 ):
     node, client = start_node(*flags), eic.Client()
     if remote:
-        (node.state_dir / "node.sock").unlink()
+        node.hide_socket()
     option = eic.InitOption(log_dir=str(tmp_path), transport_type=eic.TransportType[f"TRANSPORT_{kind}"])
     assert client.init("test", node.address, option) == 0
     assert f"over {expected}:" in next(tmp_path.glob("*.log")).read_text()
@@ -212,7 +249,7 @@ def test_eic_falls_back_to_tcp_where_ucx_does_not_reach(start_node, tmp_path, mo
     monkeypatch.setenv("UCX_TLS", "self")
     node, client = start_node("--ucx"), eic.Client()
     monkeypatch.setenv("UCX_TLS", "tcp")
-    (node.state_dir / "node.sock").unlink()
+    node.hide_socket()
     assert client.init("test", node.address, eic.InitOption(log_dir=str(tmp_path))) == 0
     assert "over tcp:" in next(tmp_path.glob("*.log")).read_text()
     assert any("instead of UCX" in record.message for record in caplog.records if record.levelno == logging.WARNING)

@@ -1,1 +1,1 @@
-"""Benchmarks that users can run."""
+"""The benchmarks that users can run, and the timing and figures that those in benchmarks/ share with them."""

@@ -1,17 +1,18 @@
 """Packing and loading, beside webdataset on the same samples and the same tars."""
 
+import functools
 import importlib.util
 import itertools
-import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tensorway import shards
+from tensorway.bench.figure import Figure
+from tensorway.bench.timing import take_turns
 from tensorway.shards.errors import import_extra
 from tensorway.units import KIB
 
@@ -30,25 +31,15 @@ KINDS: dict[str, tuple[str, float, Callable[[np.random.Generator], Any]]] = {
     "110KiB": ("bin", 0.05, lambda random: random.bytes(110 * KIB)),
 }
 
-
-@dataclass(frozen=True)
-class Figure:
-    """Medians of the rounds. The baseline's figures are None where webdataset is not installed."""
-
-    case: str
-    samples_per_second: float
-    baseline: str | None = None
-    baseline_samples_per_second: float | None = None
-    ratio: float | None = None
-    lowest_ratio: float | None = None
-    highest_ratio: float | None = None
+# Samples a second: ours, and then those of what it is compared with, unless that is not installed.
+Race = list[Figure]
 
 
 def has_webdataset() -> bool:
     return importlib.util.find_spec("webdataset") is not None
 
 
-def measure(folder: Path, count: int, rounds: int) -> Iterator[Figure]:
+def measure(folder: Path, count: int, rounds: int) -> Iterator[Race]:
     for kind, (suffix, share, make) in KINDS.items():
         random = np.random.default_rng(0)
         numbers = range(max(int(count * share), SHARD_COUNT))
@@ -57,7 +48,7 @@ def measure(folder: Path, count: int, rounds: int) -> Iterator[Figure]:
     yield _measure_workers(folder / "1KiB", rounds)
 
 
-def _measure_kind(kind: str, folder: Path, samples: list[dict[str, Any]], rounds: int) -> Iterator[Figure]:
+def _measure_kind(kind: str, folder: Path, samples: list[dict[str, Any]], rounds: int) -> Iterator[Race]:
     each = -(-len(samples) // SHARD_COUNT)
     labels = sum(sample["cls"] for sample in samples)
 
@@ -90,7 +81,7 @@ def _measure_kind(kind: str, folder: Path, samples: list[dict[str, Any]], rounds
     yield _race(f"load {kind}", load, "webdataset", load_theirs if has_webdataset() else None, rounds)
 
 
-def _measure_workers(folder: Path, rounds: int) -> Figure:
+def _measure_workers(folder: Path, rounds: int) -> Race:
     def run(workers: int) -> int:
         data = shards.Dataset(folder)
         loader = shards.Loader(data, 64, shuffle=True, world_size=1, transform=_spin, num_workers=workers)
@@ -99,14 +90,10 @@ def _measure_workers(folder: Path, rounds: int) -> Figure:
     return _race("1 ms transform, 2 workers", lambda: run(2), "no workers", lambda: run(0), rounds)
 
 
-def _race(case: str, ours: Callable[[], int], baseline: str, theirs: Callable[[], int] | None, rounds: int) -> Figure:
-    """Takes turns, so that the machine's drift falls on both alike. The first round only warms up."""
-    timed = [(_speed(ours), _speed(theirs) if theirs else 0) for _ in range(rounds + 1)][1:]
-    speed, other = (statistics.median(column) for column in zip(*timed, strict=True))
-    if not theirs:
-        return Figure(case, speed)
-    ratios = [mine / its for mine, its in timed]
-    return Figure(case, speed, baseline, other, statistics.median(ratios), min(ratios), max(ratios))
+def _race(case: str, ours: Callable[[], int], baseline: str, theirs: Callable[[], int] | None, rounds: int) -> Race:
+    subjects = {"tensorway": ours, baseline: theirs}
+    speeds = take_turns({name: functools.partial(_speed, work) for name, work in subjects.items() if work}, rounds)
+    return [Figure(case, name, each) for name, each in speeds.items()]
 
 
 def _speed(work: Callable[[], int]) -> float:

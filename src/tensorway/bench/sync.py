@@ -1,6 +1,7 @@
 """Times whole `tensorway sync` commands through a private node, and counts what they send."""
 
 import contextlib
+import functools
 import io
 import itertools
 import json
@@ -20,6 +21,8 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import Any, NamedTuple, Protocol
 
+from tensorway.bench.figure import Figure
+from tensorway.bench.timing import take_turns
 from tensorway.errors import TensorwayError
 from tensorway.units import KIB, MIB
 
@@ -32,9 +35,10 @@ _TARGET_NAMES = (f"copy-{number}" for number in itertools.count())
 
 
 class Subject(Protocol):
-    name: str
-    server_pid: int
-
+    @property
+    def name(self) -> str: ...
+    @property
+    def server_pid(self) -> int: ...
     def start(self, source: Path, target: Path, /) -> subprocess.Popen[str]: ...
 
 
@@ -47,38 +51,24 @@ class Workload(NamedTuple):
     edited: str | None = None
 
 
-@dataclass(frozen=True)
-class Figure:
-    workload: str
-    subject: str
-    files: int
-    data_bytes: int
-    rounds: int
-    seconds: float  # the median
-    fastest_seconds: float
-    slowest_seconds: float
-    cpu_seconds: float  # the mean, of both ends together
-    # The sum over each end's processes, idle ones too.
-    sender_peak_bytes: int
-    server_peak_bytes: int
-
-
 @dataclass
 class _Time:
     seconds: float = 0
     cpu_seconds: float = 0
 
 
+@dataclass(frozen=True)
 class Tensorway:
-    name = "tensorway"
-
-    def __init__(self, server_pid: int, address: str, environment: dict[str, str]) -> None:
-        self.server_pid, self._address, self._environment = server_pid, address, environment
+    server_pid: int
+    address: str
+    environment: dict[str, str]
+    name: str = "tensorway"
+    flags: Sequence[str] = ()
 
     def start(self, source: Path, *targets: Path) -> subprocess.Popen[str]:
-        locations = [f"tw://{self._address}{target}" for target in targets]
-        command = [*_COMMAND, "sync", "--no-fsync", "--json", str(source), *locations]
-        return subprocess.Popen(command, env=self._environment, stdout=PIPE, stderr=PIPE, text=True)
+        locations = [f"tw://{self.address}{target}" for target in targets]
+        command = [*_COMMAND, "sync", "--no-fsync", "--json", *self.flags, str(source), *locations]
+        return subprocess.Popen(command, env=self.environment, stdout=PIPE, stderr=PIPE, text=True)
 
     def copy(self, source: Path, *targets: Path) -> Any:
         return json.loads(_finish(self.start(source, *targets)))
@@ -127,40 +117,44 @@ def make_small(folder: Path, files: int, *, size: int = SMALL_FILE_BYTES, per_fo
 def measure(
     subjects: Sequence[Subject], workload: Workload, top: Path, *, rounds: int, slow_seconds: float = math.inf
 ) -> list[Figure]:
-    """The subjects take turns in each round. One more comes first, in which their memory is watched.
+    """Seconds, with the CPU time of both ends together, and the peak memory of each end's processes.
 
+    The subjects take turns in each round. One more comes first, in which their memory is watched.
     That one counts only for a subject that took over `slow_seconds` in it, and which then sits out the others.
     Every copy is compared with the source.
     """
     source, steps = workload.source, [name for name in workload[1:] if isinstance(name, str)]
     peaks: dict[tuple[str, str], tuple[int, int]] = {}
-    times: dict[tuple[str, str], list[_Time]] = {}
-    slow: set[str] = set()
-    for number, subject in itertools.product(range(rounds + 1), subjects):
+    slow: dict[str, dict[str, _Time]] = {}
+
+    def run(subject: Subject) -> dict[str, _Time] | None:
         if subject.name in slow:
-            continue
+            return None
         target, taken = top / next(_TARGET_NAMES), dict[str, _Time]()
+        is_first = (workload.first, subject.name) not in peaks
         for step in steps:
             if step == workload.edited:
                 for name in _files(source):
                     _edit(source / name)
             with _timed(subject) as taken[step]:
-                if number:
-                    _finish(subject.start(source, target))
-                else:
+                if is_first:
                     peaks[step, subject.name] = peak_bytes(subject, source, target)
-        if not number and taken[workload.first].seconds > slow_seconds:
-            slow.add(subject.name)
-        if number or subject.name in slow:
-            for step in steps:
-                times.setdefault((step, subject.name), []).append(taken[step])
+                else:
+                    _finish(subject.start(source, target))
+        if is_first and taken[workload.first].seconds > slow_seconds:
+            slow[subject.name] = taken
         _check_copy(source, target)
         shutil.rmtree(target)
+        return taken
+
+    times = take_turns({subject.name: functools.partial(run, subject) for subject in subjects}, rounds)
     sizes, figures = _sizes(source), []
-    for key in itertools.product(steps, [subject.name for subject in subjects]):
-        seconds, cpu_seconds = zip(*map(astuple, times[key]), strict=True)
-        spread = len(seconds), statistics.median(seconds), min(seconds), max(seconds)
-        figures.append(Figure(*key, len(sizes), sum(sizes), *spread, statistics.mean(cpu_seconds), *peaks[key]))
+    for step, name in itertools.product(steps, times):
+        key, counted = (step, name), [taken for taken in times[name] if taken] or [slow[name]]
+        seconds, cpu_seconds = zip(*(astuple(taken[step]) for taken in counted), strict=True)
+        details = {"files": len(sizes), "data_bytes": sum(sizes), "cpu_seconds": statistics.mean(cpu_seconds)}
+        details["sender_peak_bytes"], details["server_peak_bytes"] = peaks[key]
+        figures.append(Figure(*key, seconds, details=details))
     return figures
 
 

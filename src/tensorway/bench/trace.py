@@ -3,7 +3,6 @@
 A trace is JSON lines, one request each, whose `hash_ids` holds one id for each block of its prompt.
 """
 
-import codecs
 import gzip
 import hashlib
 import io
@@ -37,9 +36,11 @@ class Replay:
 
 
 def read_trace(path: Path) -> list[list[str]]:
-    """Each request's keys. The file may be gzipped, and in UTF-8 or UTF-16."""
+    """Each request's keys. The file is UTF-8, and may be gzipped."""
     try:
         requests = [_parse(line, path, number) for number, line in enumerate(_lines(path), 1) if line.strip()]
+    except UnicodeDecodeError as error:
+        raise TensorwayError(f"The trace {path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise TensorwayError(f"Cannot read the trace {path}: {cause}. Check the file.") from None
@@ -52,21 +53,26 @@ def replay(cache: Cache, requests: Iterable[list[str]], capacity_blocks: int) ->
     """One request at a time: it scores its unbroken run of cached blocks, reads them, then stores all its blocks."""
     count = blocks = hits = 0
     for keys in requests:
-        values = [hashlib.sha256(key.encode()).digest() * (BLOCK_BYTES // 32) for key in keys]
-        run = cache.match_prefix(keys)
-        if cache.get(keys[:run]) != values[:run] or not cache.put(keys, values).ok:
-            raise TensorwayError(f"The node lost or refused a block of request {count + 1}. Run it again.")
+        values = values_of(keys)
+        found = cache.get(keys[: cache.match_prefix(keys)])
+        # In a cluster, a copy that is brought forward may evict a block between the two calls.
+        run = [*found, None].index(None)
+        if found[:run] != values[:run] or not cache.put(keys, values).ok:
+            raise TensorwayError(f"The cache changed or refused a block of request {count + 1}. Run it again.")
         count, blocks, hits = count + 1, blocks + len(keys), hits + run
     return Replay(capacity_blocks, count, blocks, hits, hits / blocks)
+
+
+def values_of(keys: list[str]) -> list[bytes]:
+    return [hashlib.sha256(key.encode()).digest() * (BLOCK_BYTES // 32) for key in keys]
 
 
 def _lines(path: Path) -> Iterator[str]:
     with path.open("rb") as file:
         data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        wide = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        with io.TextIOWrapper(data, "utf-16" if wide else "utf-8", "replace") as text:
+        with io.TextIOWrapper(data, "utf-8") as text:
             while line := text.readline(MAX_LINE_CHARACTERS):
-                # Files that were joined with cat have a byte order mark at each seam.
+                # A byte order mark starts the file, or each of those that were joined with cat.
                 yield line.lstrip("\ufeff")
 
 

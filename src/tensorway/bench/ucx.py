@@ -7,12 +7,10 @@ import mmap
 import multiprocessing
 import os
 import socket
-import statistics
 import time
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
@@ -20,8 +18,10 @@ import msgspec
 
 from tensorway import host
 from tensorway.bench.cache import Shape
+from tensorway.bench.figure import Figure, percentiles
+from tensorway.bench.timing import fill_with_noise, time_each
 from tensorway.errors import TensorwayError, UnavailableError, UsageError
-from tensorway.net.acceptor import Acceptor, Guest
+from tensorway.net.acceptor import Acceptor, PendingClient
 from tensorway.net.address import Address
 from tensorway.net.dial import dial, resolve
 from tensorway.net.token import ensure_token
@@ -49,17 +49,6 @@ class _Offer(msgspec.Struct):
     address: int = 0
 
 
-@dataclass(frozen=True)
-class Figure:
-    batch: str
-    lanes: list[str]
-    gb_per_second: float  # of the median round
-    slowest_gb_per_second: float
-    fastest_gb_per_second: float
-    p50_microseconds: float  # with one write in flight
-    p99_microseconds: float
-
-
 class Writer:
     """Writes a working set of `size` bytes, batch after batch, into one of that size at the target."""
 
@@ -75,10 +64,7 @@ class Writer:
 
     def prepare(self, shape: Shape) -> None:
         """Makes new bytes, and sends them all once, which also connects."""
-        pattern = os.urandom(min(len(self._source), 4_194_301))
-        self._source.seek(0)
-        while left := len(self._source) - self._source.tell():
-            self._source.write(pattern[:left])
+        fill_with_noise(self._source)
         view, self._shape = memoryview(self._source), shape
         self._used = len(view) // shape.size * shape.size
         # Last to first, since pieces that follow each other in memory would be sent as one.
@@ -102,13 +88,9 @@ class Writer:
             future.result()
         return count * self._shape.size / (time.perf_counter() - started) / 1e9
 
-    def latencies(self) -> list[float]:
-        times = []
-        for number in range(_LATENCY_WRITES):
-            started = time.perf_counter()
-            self._write(number).result()
-            times.append((time.perf_counter() - started) * 1e6)
-        return sorted(times)
+    def latencies(self) -> list[int]:
+        """In nanoseconds, with one write in flight."""
+        return time_each(lambda number: self._write(number).result(), range(_LATENCY_WRITES))
 
     def check(self) -> None:
         _send(self._target, self._used)
@@ -126,9 +108,7 @@ def measure(writer: Writer, shape: Shape, *, rounds: int, seconds: float, depth:
     speeds = [writer.gb_per_second(seconds, depth) for _ in range(rounds)]
     times = writer.latencies()
     writer.check()
-    p50, p99 = (times[int(share * len(times))] for share in (0.5, 0.99))
-    lanes = writer.pool.lanes("target")
-    return Figure(str(shape), lanes, statistics.median(speeds), min(speeds), max(speeds), p50, p99)
+    return Figure(str(shape), "ucx", speeds, "write", {"lanes": writer.pool.lanes("target"), **percentiles(times)})
 
 
 @contextlib.contextmanager
@@ -162,9 +142,9 @@ def listen(address: Address, on_ready: Callable[[Address], None]) -> None:
     """Is the target of one writer that has the token."""
     finished, finish = os.pipe()
 
-    def admit(guest: Guest) -> None:
+    def admit(guest: PendingClient) -> None:
         if guest.greeting != _GREETING:
-            return guest.turn_away("it is a benchmark's target, not a node.")
+            return guest.refuse("it is a benchmark's target, not a node.")
         guest.welcome(b"")
         guest.socket.setblocking(True)
         _be_target(Connection(guest.socket.detach()))
@@ -179,7 +159,7 @@ def listen(address: Address, on_ready: Callable[[Address], None]) -> None:
     with listener:
         token = ensure_token()
         on_ready(address._replace(port=listener.getsockname()[1]))
-        Acceptor([listener], token, admit).run([finished])
+        Acceptor([listener], [token], admit).run([finished])
 
 
 def _be_target(writer: Connection) -> None:

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 class NodeEnd:
     """Lets clients read the values in the store's memory, until it is closed."""
 
-    def __init__(self, store: _native.Store, *, cpus: int, stall_seconds: float) -> None:
+    def __init__(self, store: _native.CacheStore, *, cpus: int, stall_seconds: float) -> None:
         self._workers = Workers(min(cpus, _MAX_NODE_WORKERS), stall_seconds)
         self._store = store  # whose mapping must outlive the workers
         try:
@@ -42,10 +42,11 @@ class NodeEnd:
 
     def adopt(self, session: _native.Session, client: Window) -> UcxAnswer:
         try:
-            session.use_ucx(_open_remote(self._workers, os.urandom(16), client, self._arena))
+            receiver = self._workers.receiver()
+            session.use_ucx(_open_remote(self._workers, os.urandom(16), client, self._arena, receiver))
         except (OSError, TensorwayError) as error:
             return UcxAnswer(None, f"it cannot read this process's memory: {_cause(error)}", self._workers.lanes)
-        window = Window(self._workers.next_receiver(), self._workers.rkey(self._arena))
+        window = Window(self._workers.address(receiver), self._workers.rkey(self._arena))
         return UcxAnswer(window, lanes=self._workers.lanes)
 
     def close(self) -> None:
@@ -70,18 +71,20 @@ class ClientEnd:
         # At exit, daemon threads may still be in a call; theirs then fails.
         weakref.finalize(self, self._workers.close)
 
-    def upgrade(self, connection: _native.Connection, node: str) -> bytes:
-        """Returns the connection's name as a peer. After an error, the connection must be discarded."""
+    def upgrade(self, terms: tuple[int, int, float], node: str) -> tuple[_native.UcxConnection, bytes]:
+        """Takes a TcpConnection's arguments, and also returns its name as a peer. An error spoils the socket."""
         workers, peer = self._workers, os.urandom(16)
         with workers.explaining(remedy="RDMA pins what it registers: raise the limit with 'ulimit -l unlimited'."):
-            staging = workers.native.borrow_region(_native.STAGING_BYTES)
-        request = UcxRequest(Window(workers.next_receiver(), workers.rkey(staging)))
-        answer = handshake.decode(connection.control(msgspec.msgpack.encode(request)), UcxAnswer, peer=node)
+            staging = workers.native.staging_region(_native.STAGING_BYTES)
+        receiver = workers.receiver()
+        request = UcxRequest(Window(workers.address(receiver), workers.rkey(staging)))
+        reply = _native.TcpConnection(*terms).control(msgspec.msgpack.encode(request))
+        answer = handshake.decode(reply, UcxAnswer, peer=node)
         refusal = answer.refusal
         if answer.window:
             try:
-                connection.use_ucx(_open_remote(workers, peer, answer.window, staging))
-                return peer
+                remote = _open_remote(workers, peer, answer.window, staging, receiver)
+                return _native.UcxConnection(*terms, remote), peer
             except ConnectionAbortedError as error:
                 refusal = f"its memory cannot be read: {_cause(error)}"
         raise UnavailableError(
@@ -93,10 +96,12 @@ class ClientEnd:
         return self._workers.lanes_to(peer)
 
 
-def _open_remote(workers: Workers, peer: bytes, window: Window, local: "_ucx.Region") -> object:
+def _open_remote(
+    workers: Workers, peer: bytes, window: Window, local: "_ucx.Region", receiver: "_ucx.Receiver"
+) -> object:
     worker, key = handles.open_pair(window.worker, window.rkey)
     with workers.explaining():
-        return workers.native.open_remote(peer, worker.packed, key.packed, key.address, key.size, local)
+        return workers.native.open_remote(peer, worker.packed, key.packed, key.address, key.size, local, receiver)
 
 
 def _cause(error: Exception) -> str:

@@ -12,7 +12,7 @@ from tensorway.errors import TensorwayError, UsageError
 if TYPE_CHECKING:
     import typer
 
-COMMANDS = ("serve", "status", "doctor", "cache", "sync", "rm", "shards", "runs", "bench")
+COMMANDS = ("serve", "status", "doctor", "drain", "cache", "token", "weights", "sync", "rm", "shards", "runs", "bench")
 
 
 def _run_plain_sync() -> bool:

@@ -7,12 +7,13 @@ from typing import Annotated
 
 import typer
 
-from tensorway.cache.client import Cache, connect, encode_namespace
+from tensorway.cache.client.admin import clear_namespace, list_entries
+from tensorway.cache.client.cache import Cache, encode_namespace
+from tensorway.cache.client.results import Status
+from tensorway.cache.client.routing import reach
 from tensorway.cache.messages import Listed
-from tensorway.cache.nodes import list_entries, reach
-from tensorway.cache.results import Status
 from tensorway.cli.common import AddressOption, JsonOption, counted, print_json, print_json_array
-from tensorway.errors import UnavailableError, UsageError
+from tensorway.errors import UnavailableError, UsageError, VersionError
 from tensorway.units import format_size
 
 app = typer.Typer(no_args_is_help=True, help="List and remove keys.")
@@ -63,11 +64,17 @@ def rm(
         names = [bytes.fromhex(key.removeprefix("hex:")) if in_hex else os.fsencode(key) for key in keys]
     except ValueError:
         raise UsageError("With --hex, each key is pairs of hex digits, like hex:00ff.") from None
-    with connect(address, namespace=namespace, transport="tcp") as cache:
-        results = cache.delete(names)
-    if Status.UNAVAILABLE in results:
+    with Cache(reach(address, transport="tcp"), namespace) as cache:
+        outcomes = [cache.delete(names)]
+    with (
+        contextlib.suppress(VersionError),  # The nodes have no such keys.
+        Cache(reach(address, transport="tcp", write_once=True), namespace) as cache,
+    ):
+        if any(cache.exists(names)):
+            outcomes.append(cache.delete(names))
+    if any(Status.UNAVAILABLE in results for results in outcomes):
         raise UnavailableError("A node stopped answering, so some keys may remain. Run the command again.")
-    missing = [key for key, status in zip(keys, results, strict=True) if not status]
+    missing = [key for key, *statuses in zip(keys, *outcomes, strict=True) if not any(statuses)]
     _report_removed(len(keys) - len(missing), as_json, missing=missing)
     for key in missing:
         remedy = "Pass --hex too" if key.startswith("hex:") and not in_hex else "See 'tensorway cache ls'"
@@ -92,8 +99,7 @@ def clear(
     if every and namespace:
         raise UsageError("--all and --namespace contradict each other. Pass one of them.")
     with contextlib.closing(reach(address, transport="tcp")) as nodes:
-        namespaces = {entry.namespace.decode() for entry in list_entries(nodes, None)} if every else {namespace}
-        _report_removed(sum(Cache(nodes, name).clear() for name in namespaces), as_json)
+        _report_removed(clear_namespace(nodes, None if every else encode_namespace(namespace)), as_json)
 
 
 def _report_removed(count: int, as_json: bool, **more: object) -> None:
@@ -111,7 +117,7 @@ def _as_text(key: bytes) -> str | None:
 
 
 def _print_as_rows(entries: Iterable[Listed]) -> None:
-    print(f"{'SIZE':>10}  {'TTL':>8}  {'NAMESPACE':<16}  KEY")
+    print(f"{'SIZE':>10}  {'TTL':>8}  {'PIN':<3}  {'NAMESPACE':<16}  KEY")
     for entry in entries:
         # Keys come from other programs, and must not reach the terminal as control sequences.
         key, namespace = _as_text(entry.key), entry.namespace.decode()
@@ -120,9 +126,9 @@ def _print_as_rows(entries: Iterable[Listed]) -> None:
         if not namespace or not namespace.isprintable():
             namespace = repr(namespace)
         ttl = "-" if entry.ttl is None else f"{entry.ttl:.0f}s"
-        print(f"{format_size(entry.size):>10}  {ttl:>8}  {namespace:<16}  {key}")
+        print(f"{format_size(entry.size):>10}  {ttl:>8}  {'yes' if entry.pin else '-':<3}  {namespace:<16}  {key}")
 
 
 def _as_json(entry: Listed) -> dict[str, object]:
     names = {"namespace": entry.namespace.decode(), "key": _as_text(entry.key), "key_hex": entry.key.hex()}
-    return {**names, "size": entry.size, "ttl": entry.ttl}
+    return {**names, "size": entry.size, "ttl": entry.ttl, "write_once": entry.write_once, "pinned": bool(entry.pin)}

@@ -7,16 +7,17 @@ from typing import Literal, NamedTuple
 import typer
 
 from tensorway import _native, host, settings
-from tensorway.cache import sizing
-from tensorway.cache.client import connect
-from tensorway.cache.link import MAX_COPY_THREADS
-from tensorway.cache.memory_file import FILE_NAME
+from tensorway.cache.client.admin import gather_stats, nodes_of, stalled_disks
+from tensorway.cache.client.node_client import MAX_COPY_THREADS
+from tensorway.cache.client.routing import reach
 from tensorway.cache.messages import SOCKET_NAME
-from tensorway.cache.nodes import gather_stats, links_of, reach
+from tensorway.cache.server import sizing
+from tensorway.cache.server.memory_file import FILE_NAME
 from tensorway.cli.common import AddressOption, JsonOption, print_json
 from tensorway.cluster.address import parse_cache_address
 from tensorway.errors import AuthenticationError, MissingExtraError, TensorwayError, UnavailableError
 from tensorway.net import sockets
+from tensorway.net.scope import scope_of
 from tensorway.net.token import find_token, is_exposed, token_file, token_source
 from tensorway.ucx import lanes
 from tensorway.ucx.workers import Workers
@@ -73,7 +74,7 @@ def _abandoned_memory() -> Iterator[Finding]:
     for folder in sorted(folders.union(filter(None, [settings.path_variable("STATE_DIR")]))):
         file = folder / FILE_NAME
         if os.access(file, os.R_OK) and not sockets.is_listening(os.fsencode(folder / SOCKET_NAME)):
-            detail = f"{file.parent} holds {format_size(file.stat().st_size)} for a node that is not running."
+            detail = f"{file.parent} holds {format_size(file.stat().st_blocks * 512)} for a node that is not running."
             yield Finding("shared memory", "warn", detail, "Start that node again, or remove the folder.")
 
 
@@ -89,7 +90,7 @@ def _cpu() -> Finding:
 def _token() -> Finding:
     from_file = not settings.variable("TOKEN")
     try:
-        find_token()
+        scope = scope_of(find_token())
     except AuthenticationError as error:
         if not isinstance(error.__context__, FileNotFoundError):
             return _from_error("token", "fail", error)
@@ -97,7 +98,7 @@ def _token() -> Finding:
         return Finding("token", "warn", f"There is none in {token_file()}.", remedy)
     if from_file and is_exposed(token_file()):
         return Finding("token", "warn", f"Other users can read {token_file()}.", "Give it mode 600 with chmod.")
-    return Finding("token", "ok", f"It comes from {token_source()}.")
+    return Finding("token", "ok", f"It comes from {token_source()}." + (f" Its scope is {scope}." if scope else ""))
 
 
 def _ucx() -> Iterator[Finding]:
@@ -128,8 +129,8 @@ def _ucx() -> Iterator[Finding]:
 
 def _node(address: str | None) -> Iterator[Finding]:
     try:
-        with connect(address, transport="tcp") as cache:
-            stats = cache.stats()
+        with contextlib.closing(reach(address, transport="tcp")) as nodes:
+            stats, scope = gather_stats(nodes), nodes.scope
     except TensorwayError as error:
         yield _from_error("node", "fail", error)
         return
@@ -138,11 +139,17 @@ def _node(address: str | None) -> Iterator[Finding]:
     for member in stats.get("members", ()):
         if member["error"]:
             yield _from_error("node", "fail", UnavailableError(member["error"]))
+    for stalled in stalled_disks(stats, shown):
+        remedy = "Its values are unavailable until it answers. See the kernel's log on that host."
+        yield Finding("disk", "fail", f"The disk of {stalled} has stalled.", remedy)
+    if scope:
+        yield Finding("transport", "ok", "A scoped token uses TCP.")
+        return
     yield _shared_transport(address, is_cluster="members" in stats)
     if "ucx" in stats["transports"]:
         try:
             with contextlib.closing(reach(address, transport="ucx", timeout=10)) as nodes:
-                used = sorted({lane for link in links_of(nodes) for lane in link.lanes()})
+                used = sorted({lane for node in nodes_of(nodes) for lane in node.lanes()})
                 yield Finding("transport", "ok", f"UCX reaches the node over {', '.join(used)}.")
         except TensorwayError as error:
             yield _from_error("transport", "warn", error)
@@ -152,7 +159,7 @@ def _shared_transport(address: str | None, *, is_cluster: bool) -> Finding:
     try:
         with contextlib.closing(reach(address, transport="auto" if is_cluster else "shm")) as nodes:
             gather_stats(nodes)
-            shared = [str(link.address) for link in links_of(nodes) if link.transport == "shm"]
+            shared = [str(node.address) for node in nodes_of(nodes) if node.transport == "shm"]
     except UnavailableError as error:
         return _from_error("transport", "warn", error)
     if not shared:

@@ -6,14 +6,16 @@ from typing import Annotated
 import typer
 
 from tensorway import settings
+from tensorway.cache.client.cache import encode_namespace
 from tensorway.cluster.address import parse_etcd_address
 from tensorway.errors import UsageError
 from tensorway.net.address import Address, parse_address
 from tensorway.node.options import DEFAULT_GRACE_SECONDS, NodeOptions
 from tensorway.node.server import run_node
-from tensorway.units import parse_size
+from tensorway.units import KIB, format_size, parse_size
 
 MAX_GRACE_SECONDS = 86_400
+MIN_QUOTA_BYTES = 4 * KIB
 
 
 def serve(
@@ -34,6 +36,14 @@ def serve(
             metavar="COUNT",
             envvar="TENSORWAY_MAX_KEYS",
             help="The size of the index. Default: at least one key for each 4KiB of memory.",
+        ),
+    ] = None,
+    quota: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAMESPACE=SIZE",
+            envvar="TENSORWAY_QUOTA",
+            help="The most memory that a namespace holds, and that nobody else's puts take from it. Repeatable.",
         ),
     ] = None,
     state_dir: Annotated[
@@ -101,6 +111,7 @@ def serve(
     Examples:
       tensorway serve --memory 16GiB
       tensorway serve --listen 10.0.0.5:7411 --allow-path /data
+      tensorway serve --memory 64GiB --quota search=16GiB --quota weights=32GiB
       tensorway serve --disk /nvme/tensorway --disk-size 1TiB --keep-memory
     """
     for flag, folders in (("--state-dir", [state_dir]), ("--allow-path", allow_path or []), ("--disk", [disk])):
@@ -116,6 +127,7 @@ def serve(
         listen=parse_address(listen, name="--listen", any_port=True),
         memory_bytes=None if memory is None else parse_size(memory, name="--memory"),
         max_keys=max_keys,
+        quotas=_parse_quotas(quota or []),
         state_dir=settings.typed_path(state_dir) if state_dir else None,
         keep_memory=keep_memory,
         allow_paths=[settings.typed_path(folder) for folder in allow_path or ()],
@@ -130,6 +142,24 @@ def serve(
     )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     run_node(options, _announce)
+
+
+def _parse_quotas(texts: list[str]) -> dict[str, int]:
+    quotas: dict[str, int] = {}
+    for text in texts:
+        namespace, equals, size = text.rpartition("=")
+        if not equals:
+            raise UsageError(f"--quota is {text!r}. Write it as NAMESPACE=SIZE, like search=16GiB.")
+        if namespace in quotas:
+            raise UsageError(f"--quota names the namespace {namespace!r} twice. Give it one size.")
+        encode_namespace(namespace)
+        quotas[namespace] = parse_size(size, name=f"The --quota of {namespace!r}")
+        if quotas[namespace] < MIN_QUOTA_BYTES:
+            raise UsageError(
+                f"The --quota of {namespace!r} is {format_size(quotas[namespace])}, and the least is "
+                f"{format_size(MIN_QUOTA_BYTES)}. Write it with its unit, like 16GiB."
+            )
+    return quotas
 
 
 def _announce(address: Address) -> None:

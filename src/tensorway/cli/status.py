@@ -9,12 +9,15 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorway.cache.nodes import Nodes, gather_stats, reach
-from tensorway.cli.common import AddressOption, JsonOption, print_json, print_table
+from tensorway.cache.client.admin import gather_stats, stalled_disks
+from tensorway.cache.client.router import Router
+from tensorway.cache.client.routing import reach
+from tensorway.cli.common import AddressOption, JsonOption, counted, print_json, print_table
 from tensorway.errors import UnavailableError
 from tensorway.units import check_seconds, format_size
 
 Figures = Mapping[str, Any]
+_MAX_NAMESPACE_ROWS = 20
 
 
 def status(
@@ -23,7 +26,7 @@ def status(
     interval: Annotated[float, typer.Option(metavar="SECONDS", help="The pause of --watch.")] = 2.0,
     as_json: JsonOption = False,
 ) -> None:
-    """Show how full a node or a cluster is, and how often it hits. Exits 1 if a node does not answer.
+    """Show how full a node or a cluster is, and how often it hits. Exits 1 if a node or its disk does not answer.
 
     \b
     Examples:
@@ -31,7 +34,7 @@ def status(
       tensorway status --address etcd://10.0.0.1:2379/prod --json
     """
     check_seconds(interval, name="--interval")
-    logging.getLogger("tensorway.cache.link").setLevel(logging.ERROR)  # It names each node that is down by itself.
+    logging.getLogger("tensorway.cache").setLevel(logging.ERROR)  # It names each node that is down by itself.
     with contextlib.closing(reach(address, transport="tcp")) as nodes:
         if watch:
             with contextlib.suppress(KeyboardInterrupt):
@@ -39,11 +42,13 @@ def status(
             return
         figures = _read(nodes)
     print_json(figures) if as_json else _show(figures, [])
-    if any(member["error"] for member in figures.get("members", ())):
+    for address in (stalled := stalled_disks(figures, figures["address"])):
+        print(f"error: The disk of {address} has stalled, so its values are unavailable. Check it.", file=sys.stderr)
+    if stalled or any(member["error"] for member in figures.get("members", ())):
         raise typer.Exit(1)
 
 
-def _read(nodes: Nodes) -> Figures:
+def _read(nodes: Router) -> Figures:
     figures: dict[str, Any] = {"address": str(nodes.address), **gather_stats(nodes)}
     for each in _by_node(figures).values():
         each["clients"] -= 1  # this command
@@ -57,7 +62,7 @@ def _by_node(figures: Figures) -> dict[str, Any]:
     return {member["address"]: member["stats"] for member in members if member["stats"]}
 
 
-def _watch(nodes: Nodes, interval: float, as_json: bool) -> None:
+def _watch(nodes: Router, interval: float, as_json: bool) -> None:
     """With --json, one line each time."""
     earlier: dict[str, Any] = {}
     while True:
@@ -101,12 +106,18 @@ def _show(stats: Figures, rates: list[tuple[str, str]]) -> None:
         title,
         ("memory", _fullness(stats)),
         ("reserved", format_size(stats["reserved_bytes"])),
+        *(
+            [("pinned", f"{format_size(stats['pinned_bytes'])} in {counted(stats['pinned_keys'], 'key')}")]
+            if stats.get("pinned_keys")
+            else []
+        ),
         *_disk_rows(stats),
         ("keys", f"{stats['keys']:,} of {stats['max_keys']:,}"),
         ("clients", f"{stats['clients']:,}"),
         ("gets", _hits(stats["hits"], stats["hits"] + stats["misses"])),
         ("prefixes", _hits(stats["prefix_hits"], stats["prefix_keys"])),
         ("puts", f"{stats['puts']:,}"),
+        *_copy_rows(stats),
         *(
             (
                 f"over {name}",
@@ -119,6 +130,7 @@ def _show(stats: Figures, rates: list[tuple[str, str]]) -> None:
         *rates,
     ]
     print_table(rows, text_columns=2)
+    _show_namespaces(stats.get("namespaces", {}))
     if members:
         _show_members(members)
 
@@ -132,6 +144,32 @@ def _disk_rows(stats: Figures) -> list[tuple[str, str]]:
     ]
 
 
+def _copy_rows(stats: Figures) -> list[tuple[str, str]]:
+    copies, further, rows = stats.get("copies", {}), stats.get("further_hits", 0), []
+    if further or copies.get("forwarded") or copies.get("fetched"):
+        made = f"{copies['forwarded']:,} brought forward, {copies['fetched']:,} to their readers' hosts"
+        rows += [("further", f"{counted(further, 'hit')} past a key's first node"), ("copies", made)]
+    if copies.get("drained"):
+        state = "running" if copies["draining"] else "done"
+        rows.append(("drain", f"{state}, {copies['handed_off']:,} handed on, {copies['left_behind']:,} left behind"))
+    return rows
+
+
+def _show_namespaces(namespaces: Mapping[str, Figures]) -> None:
+    if not any(name or each["quota_bytes"] for name, each in namespaces.items()):
+        return
+    rows: list[tuple[str, ...]] = [("NAMESPACE", "MEMORY", "QUOTA", "PINNED", "KEYS", "HITS", "MISSES", "EVICTED")]
+    for name, each in sorted(namespaces.items(), key=lambda pair: -pair[1]["bytes"])[:_MAX_NAMESPACE_ROWS]:
+        sizes = (format_size(each[field]) if each[field] else "-" for field in ("bytes", "quota_bytes", "pinned_bytes"))
+        counts = (f"{each[field]:,}" for field in ("keys", "hits", "misses", "evictions"))
+        # Names come from other programs, and must not reach the terminal as control sequences.
+        rows.append((name if name and name.isprintable() else repr(name), *sizes, *counts))
+    print()
+    print_table(rows)
+    if len(namespaces) > _MAX_NAMESPACE_ROWS:
+        print(f"and {len(namespaces) - _MAX_NAMESPACE_ROWS:,} smaller ones, which --json shows")
+
+
 def _show_members(members: list[Figures]) -> None:
     total = sum(member["weight"] for member in members)
     rows: list[tuple[str, ...]] = [("NODE", "VERSION", "SHARE", "UP", "MEMORY", "DISK", "KEYS", "HITS", "CLIENTS")]
@@ -142,6 +180,7 @@ def _show_members(members: list[Figures]) -> None:
             continue
         disk = _fullness(stats["disk"]) if "disk" in stats else "-"
         counts = (f"{stats[field]:,}" for field in ("keys", "hits", "clients"))
+        share = "drained" if stats.get("copies", {}).get("drained") else share
         rows.append((member["address"], stats["version"], share, _uptime(stats), _fullness(stats), disk, *counts))
     print()
     print_table(rows, text_columns=2)

@@ -1,6 +1,7 @@
 """Requests to etcd's v3 gateway through etcd3gw, with TLS, a login, and a choice of endpoints."""
 
 import contextlib
+import errno
 import http.client
 import json
 import os
@@ -26,6 +27,10 @@ _LOGIN_FAULTS = ("auth token", "user name is empty", "authentication failed", "p
 _TLS_REMEDY = (
     "For TLS, set TENSORWAY_ETCD_CA, and TENSORWAY_ETCD_CERT and TENSORWAY_ETCD_KEY if it wants a certificate."
 )
+
+
+class EtcdStoppedError(UnavailableError):
+    """Each endpoint's host has said that nothing listens there."""
 
 
 class Etcd:
@@ -91,12 +96,13 @@ class Etcd:
             client.session.close()
 
     def _attempt(self, call: Callable[[Etcd3Client], Result]) -> Result:
+        causes = set()
         for _ in list(self._clients):
             client = self._clients[0]
             try:
                 return self._logged_in(client, call)
             except (Etcd3Exception, OSError) as error:
-                cause = _cause(error)
+                causes.add(cause := _cause(error))
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise ProtocolError(
                     f"{client.base_url} does not answer as etcd 3.4 or later. Check the address."
@@ -108,9 +114,13 @@ class Etcd:
                 )
             self._clients.append(self._clients.pop(0))
         endpoints = ", ".join(client.base_url for client in self._clients)
-        raise UnavailableError(
-            f"Cannot use etcd at {endpoints}: {cause}. See that it runs, and check the address. {_TLS_REMEDY}"
-        )
+        if "404 page not found" in causes:
+            raise ProtocolError(
+                f"The server at {endpoints} has no v3 gateway. etcd 3.4 leaves it off when it is started with "
+                "--config-file: add 'enable-grpc-gateway: true' to that file. If it is not etcd, check the address."
+            )
+        kind = EtcdStoppedError if causes == {os.strerror(errno.ECONNREFUSED)} else UnavailableError
+        raise kind(f"Cannot use etcd at {endpoints}: {cause}. See that it runs, and check the address. {_TLS_REMEDY}")
 
     def _logged_in(self, client: Etcd3Client, call: Callable[[Etcd3Client], Result]) -> Result:
         headers = client.session.headers

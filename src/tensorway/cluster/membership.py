@@ -1,5 +1,6 @@
-"""A node's life in a cluster: it joins, keeps its lease, follows the roster, removes the lapsed, and leaves."""
+"""A node's life in a cluster: it joins, keeps its lease, follows the member list, removes the expired, and leaves."""
 
+import contextlib
 import logging
 import math
 import socket
@@ -11,36 +12,42 @@ from typing import Protocol
 import msgspec
 
 from tensorway.cluster.address import MAX_MEMBERS, EtcdAddress, is_loopback
+from tensorway.cluster.etcd import EtcdStoppedError
+from tensorway.cluster.fencing import Answer, SelfFence
+from tensorway.cluster.member_list import SETTLE_SECONDS, Member, MemberList, random_id
 from tensorway.cluster.registry import Presence, Registry
-from tensorway.cluster.roster import Member, Roster, random_id
 from tensorway.errors import NodeError, TensorwayError
 from tensorway.net.address import Address
 
-# How long a process that can reach etcd is given to hear of a change.
-SETTLE_SECONDS = 1.0
 _ETCD_SECONDS = 3.0
 _RETRY_SECONDS = 0.25
 
 log = logging.getLogger(__name__)
 
 
-class Holdings(Protocol):
+class Ownership(Protocol):
     """What membership asks of the node's cache."""
 
     def terms(self) -> tuple[int, int]:
         """The node id and the revision under which its values were stored, or zeros."""
 
-    def follow(self, node_id: int, roster: Roster, history: Sequence[Roster]) -> None:
+    def follow(self, node_id: int, member_list: MemberList, history: Sequence[MemberList]) -> None:
         """Stops serving earlier revisions, and drops each key that it did not own throughout `history`."""
 
     def serve(self) -> None:
-        """Serves the roster that it last followed."""
+        """Serves the member list that it last followed."""
 
     def is_running(self, address: str) -> bool:
         """Whether a node answers there. Raises if it has another token."""
 
-    def confirm(self, roster: Roster, members: Sequence[Member]) -> bool:
+    def confirm(self, member_list: MemberList, members: Sequence[Member]) -> bool:
         """Whether each of these has stopped serving earlier revisions."""
+
+    def ask_members(self) -> list[Answer]:
+        """Whether each of the others knows a later member list."""
+
+    def fence(self, is_fenced: bool) -> None:
+        """While it is fenced, it serves no revision."""
 
 
 class Membership:
@@ -56,42 +63,65 @@ class Membership:
         self._lease = ""
         self._grace = grace
         self._removes_from = 0.0  # until then, it removes no member
-        self._followed: Roster | None = None
+        self._followed: MemberList | None = None
         self._is_serving = self._is_confirmed = False
-        self._lapsed_since: dict[int, float] = {}
+        self._expired_since: dict[int, float] = {}
         self._busy = threading.Lock()
         self._stopped = threading.Event()
 
-    def claim(self, holdings: Holdings, weight: int) -> None:
+    def keep_place(self, node_id: int) -> None:
+        """Renews the lease of the process that this one follows, so that a long start costs the member no grace.
+
+        `node_id` is that of the stored values, or zero.
+        """
+        here = [member.id for member in self._view.member_list.members if member.address == str(self._address)]
+        lease = next((self._view.leases[each] for each in (node_id, *here) if each in self._view.leases), "")
+
+        def renew() -> None:
+            with contextlib.closing(Registry(self._registry.address, _ETCD_SECONDS)) as registry:
+                # Not at once, or a node that is refused and started again and again would be a member for ever.
+                while not self._stopped.wait(2 * _RETRY_SECONDS) and not self._lease:
+                    with contextlib.suppress(TensorwayError):
+                        registry.renew(lease)
+
+        if lease:
+            threading.Thread(target=renew, name="tensorway-membership", daemon=True).start()
+
+    def claim(self, ownership: Ownership, weight: int) -> None:
         """Settles on the node's id, or raises. It changes nothing."""
         view = self._view = self._registry.read()
-        here = next((member.id for member in view.roster.members if member.address == str(self._address)), 0)
-        self._holdings = holdings
-        node_id = holdings.terms()[0] or here or random_id()
+        here = next((member.id for member in view.member_list.members if member.address == str(self._address)), 0)
+        self._ownership = ownership
+        self._fence = SelfFence(self._lease_seconds, ownership.ask_members, ownership.fence)
+        node_id = ownership.terms()[0] or here or random_id()
         self._member = Member(node_id, str(self._address), weight, process=self._presence.process)
         for rival in filter(None, map(view.alive.get, {self._member.id, here})):
             is_elsewhere = rival.host != self._presence.host and is_loopback(rival.address)
-            if is_elsewhere or holdings.is_running(rival.address):
+            if is_elsewhere or ownership.is_running(rival.address):
                 raise NodeError(
                     f"This node's id is a duplicate: {rival.address} on {rival.host} is running under it in "
                     f"{self._registry.address}. Give each node an --advertise address of its own that other hosts can "
                     "reach, and a state directory and disk folder that are not copies of another node's."
                 )
-        if len(view.roster.members) >= MAX_MEMBERS and not view.roster.find(self._member.id):
+        if len(view.member_list.members) >= MAX_MEMBERS and not view.member_list.find(self._member.id):
             raise NodeError(f"{self._registry.address} has {MAX_MEMBERS:,} members, the limit. Start another cluster.")
         others = [presence for other_id, presence in view.alive.items() if other_id not in (node_id, here)]
         for other in others:
             _check_reach(self._presence, other)
-        any(holdings.is_running(other.address) for other in others[:4])
+        any(ownership.is_running(other.address) for other in others[:4])
 
     def join(self, on_ready: Callable[[], None], on_failure: Callable[[Exception], None]) -> None:
         """When this returns, the node holds only what it owns. It serves its keys from `on_ready` on."""
         self._announce()
+        # At once, since it takes a while to look over millions of keys.
+        threading.Thread(target=self._renew, name="tensorway-membership", daemon=True).start()
         while not self._catch_up():
             pass
+        self._fence.start()
         log.info("Joined %s as node %d, at %s.", self._registry.address, self._member.id, self._address)
-        for work, arguments in ((self._renew, ()), (self._run, (on_ready, on_failure))):
-            threading.Thread(target=work, args=arguments, name="tensorway-membership", daemon=True).start()
+        threading.Thread(
+            target=self._run, args=(on_ready, on_failure), name="tensorway-membership", daemon=True
+        ).start()
 
     def stop(self, *, leave: bool) -> None:
         """A node that does not leave stays a member until its grace is over."""
@@ -104,25 +134,29 @@ class Membership:
                     log.warning("This node stays a member until its grace is over. %s", error)
 
     def _leave(self, registry: Registry) -> None:
-        self._holdings.follow(self._member.id, self._view.roster, [])
+        self._ownership.follow(self._member.id, self._view.member_list, [])
         while True:
             view = registry.read()
             if view.alive.get(self._member.id, self._presence) != self._presence:
                 return
-            roster = view.roster.followed_by(other for other in view.roster.members if other.id != self._member.id)
-            if not view.roster.find(self._member.id) or registry.replace(view, roster):
+            member_list = view.member_list.followed_by(
+                other for other in view.member_list.members if other.id != self._member.id
+            )
+            if not view.member_list.find(self._member.id) or registry.replace(view, member_list):
                 break
-        self._holdings.follow(self._member.id, roster, [])
+        self._ownership.follow(self._member.id, member_list, [])
         if self._member.id in view.alive:
             registry.revoke(self._lease)
         log.info("Left %s.", registry.address)
-        time.sleep(_RETRY_SECONDS)  # Calls that are under way learn the new roster from this node.
+        time.sleep(_RETRY_SECONDS)  # Calls that are under way learn the new member list from this node.
 
     def _announce(self) -> None:
-        if self._view.roster.find(self._member.id) and self._member.id not in self._view.alive:
+        if self._view.member_list.find(self._member.id) and self._member.id not in self._view.alive:
             # Its grace ended and nobody removed it, so all were down or cut off. The others may be about to return too.
             self._removes_from = time.monotonic() + self._grace
+        began = time.monotonic()
         self._lease = self._registry.announce(self._member.id, self._presence, self._lease_seconds)
+        self._fence.confirm(began)
 
     def _renew(self) -> None:
         """Goes on to the process's end, so that the grace begins after a slow stop."""
@@ -130,10 +164,12 @@ class Membership:
         while True:
             time.sleep(pause)
             try:
-                registry.renew(self._lease)
-                pause = self._renew_seconds
-            except TensorwayError:
-                pause = _RETRY_SECONDS
+                began = time.monotonic()
+                if registry.renew(self._lease):
+                    self._fence.confirm(began)
+                pause, self._fence.is_etcd_stopped = self._renew_seconds, False
+            except TensorwayError as error:
+                pause, self._fence.is_etcd_stopped = _RETRY_SECONDS, isinstance(error, EtcdStoppedError)
 
     def _run(self, on_ready: Callable[[], None], on_failure: Callable[[Exception], None]) -> None:
         is_ready = False
@@ -142,14 +178,14 @@ class Membership:
                 with self._busy:
                     if self._stopped.is_set():
                         return None
-                    is_settled = self._catch_up() and self._serve() and self._remove_lapsed()
+                    is_settled = self._catch_up() and self._serve() and self._remove_expired()
                     if self._is_serving and not is_ready:
                         is_ready = True
                         on_ready()
                 if not self.has_etcd:
                     log.info("etcd is back.")
                 self.has_etcd = True
-                if self._lapsed_since:
+                if self._expired_since:
                     time.sleep(_RETRY_SECONDS)
                 while is_settled and not self._is_removal_due() and not self._registry.await_change(self._view):
                     pass
@@ -165,19 +201,19 @@ class Membership:
                 return on_failure(error)
 
     def _catch_up(self) -> bool:
-        """Follows the roster. False if this node had to add itself to it."""
+        """Follows the member list. False if this node had to add itself to it."""
         view = self._view = self._registry.read()
-        me, roster = self._member, view.roster
-        if roster != self._followed:
-            history = self._registry.history(view, self._holdings.terms()[1])
+        me, member_list = self._member, view.member_list
+        if member_list != self._followed:
+            history = self._registry.history(view, self._ownership.terms()[1])
             entries = [earlier.find(me.id) for earlier in history]
             processes = [entry.process for entry in entries if entry]
             if set(processes) - {*processes[-1:], me.process}:
                 log.warning("Another process has run as this node since its values were stored, so it starts empty.")
                 history, entries = [], []
             self._is_confirmed &= bool(entries) and all(entry and entry.weight == me.weight for entry in entries)
-            self._holdings.follow(me.id, roster, history)
-            self._followed, self._is_serving = roster, False
+            self._ownership.follow(me.id, member_list, history)
+            self._followed, self._is_serving = member_list, False
         presence = view.alive.get(me.id)
         if presence is None:
             log.warning("This node was out of touch with etcd for longer than --grace, and announces itself again.")
@@ -187,46 +223,48 @@ class Membership:
                 f"This node's id is a duplicate: {presence.address} on {presence.host} has taken it over. "
                 "Give each node an --advertise address, a state directory and a disk folder of its own."
             )
-        if roster.find(me.id) == me:
+        if member_list.find(me.id) == me:
             return True
-        others = [other for other in roster.members if other.id != me.id and other.address != me.address]
-        self._registry.replace(view, roster.followed_by([*others, me]))
+        others = [other for other in member_list.members if other.id != me.id and other.address != me.address]
+        self._registry.replace(view, member_list.followed_by([*others, me]))
         return False
 
     def _serve(self) -> bool:
         """A node that has gained keys takes no write for them while their old owners may still serve them."""
         if not self._is_confirmed:
-            roster, began = self._view.roster, time.monotonic()
-            if not self._holdings.confirm(roster, [other for other in roster.members if other.id != self._member.id]):
+            member_list, began = self._view.member_list, time.monotonic()
+            if not self._ownership.confirm(
+                member_list, [other for other in member_list.members if other.id != self._member.id]
+            ):
                 time.sleep(max(began + SETTLE_SECONDS - time.monotonic(), 0))
             self._is_confirmed = True
         if not self._is_serving:
-            self._holdings.serve()
+            self._ownership.serve()
             self._is_serving = True
         return True
 
     def _is_removal_due(self) -> bool:
-        return bool(self._lapsed_since) or 0 < self._removes_from <= time.monotonic()
+        return bool(self._expired_since) or 0 < self._removes_from <= time.monotonic()
 
-    def _remove_lapsed(self) -> bool:
-        """False if the roster has changed."""
+    def _remove_expired(self) -> bool:
+        """False if the member list has changed."""
         view, now = self._view, time.monotonic()
         if now < self._removes_from:
-            self._lapsed_since = {}
+            self._expired_since = {}
             return True
         self._removes_from = 0.0
-        self._lapsed_since = {
-            member.id: self._lapsed_since.get(member.id, now) for member in view.roster.members if member.lapsed
+        self._expired_since = {
+            member.id: self._expired_since.get(member.id, now) for member in view.member_list.members if member.expired
         }
-        absent = {member.id for member in view.roster.members} - view.alive.keys() - {self._member.id}
+        absent = {member.id for member in view.member_list.members} - view.alive.keys() - {self._member.id}
         members = tuple(
-            msgspec.structs.replace(member, lapsed=True) if member.id in absent else member
-            for member in view.roster.members
-            if member.id not in absent or now - self._lapsed_since.get(member.id, now) < SETTLE_SECONDS
+            msgspec.structs.replace(member, expired=True) if member.id in absent else member
+            for member in view.member_list.members
+            if member.id not in absent or now - self._expired_since.get(member.id, now) < SETTLE_SECONDS
         )
-        if members == view.roster.members:
+        if members == view.member_list.members:
             return True
-        self._registry.replace(view, view.roster.followed_by(members))
+        self._registry.replace(view, view.member_list.followed_by(members))
         return False
 
 

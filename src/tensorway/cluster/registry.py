@@ -11,7 +11,7 @@ import msgspec
 
 from tensorway.cluster.address import EtcdAddress
 from tensorway.cluster.etcd import Etcd, Json
-from tensorway.cluster.roster import FORMAT_VERSION, Roster
+from tensorway.cluster.member_list import FORMAT_VERSION, MemberList
 from tensorway.errors import ProtocolError, TensorwayError, VersionError
 
 # A watch whose packets vanish is replaced after this long.
@@ -28,11 +28,12 @@ class Presence(msgspec.Struct, frozen=True):
 
 
 class View(NamedTuple):
-    roster: Roster
+    member_list: MemberList
     alive: dict[int, Presence]
-    # etcd's own revisions: of the roster's last change, and of this view.
+    # etcd's own revisions: of the member list's last change, and of this view.
     changed_at: int
     seen_at: int
+    leases: dict[int, str]  # of those that are alive
 
 
 class _Versioned(msgspec.Struct):
@@ -42,13 +43,13 @@ class _Versioned(msgspec.Struct):
 class Registry:
     """For one thread at a time. Every fault is a TensorwayError."""
 
-    def __init__(self, address: EtcdAddress, timeout: float, *, roster_only: bool = False) -> None:
+    def __init__(self, address: EtcdAddress, timeout: float, *, member_list_only: bool = False) -> None:
         self.address = address
         self._etcd = Etcd(address, timeout)
         self._prefix = f"/tensorway/{address.name}/"
-        self._roster_key = {"key": _encode(self._prefix + "roster")}
+        self._member_list_key = {"key": _encode(self._prefix + "roster")}
         every_key = {"key": _encode(self._prefix), "range_end": _encode(self._prefix[:-1] + "0")}
-        self._keys = self._roster_key if roster_only else every_key
+        self._keys = self._member_list_key if member_list_only else every_key
 
     def read(self) -> View:
         return self._view(self._etcd.post("/kv/range", self._keys))
@@ -56,25 +57,27 @@ class Registry:
     def await_change(self, view: View, seconds: float = WATCH_SECONDS) -> bool:
         return self._etcd.await_change(self._keys, view.seen_at, seconds)
 
-    def history(self, view: View, since: int) -> list[Roster]:
-        """The rosters from the view's back to the revision `since`; none if etcd no longer has them all."""
-        rosters = [view.roster]
-        while view.roster.revision != since:
-            if not since or view.roster.number <= 1 or len(rosters) > _MAX_HISTORY:
+    def history(self, view: View, since: int) -> list[MemberList]:
+        """The member lists from the view's back to the revision `since`; none if etcd no longer has them all."""
+        member_lists = [view.member_list]
+        while view.member_list.revision != since:
+            if not since or view.member_list.number <= 1 or len(member_lists) > _MAX_HISTORY:
                 return []
             try:
-                view = self._view(self._etcd.post("/kv/range", {**self._roster_key, "revision": view.changed_at - 1}))
+                view = self._view(
+                    self._etcd.post("/kv/range", {**self._member_list_key, "revision": view.changed_at - 1})
+                )
             except TensorwayError as error:
                 if "compacted" in str(error):
                     return []
                 raise
-            rosters.append(view.roster)
-        return rosters
+            member_lists.append(view.member_list)
+        return member_lists
 
-    def replace(self, view: View, roster: Roster) -> bool:
-        """False if the roster has changed since the view."""
-        unchanged = {**self._roster_key, "target": "MOD", "mod_revision": view.changed_at}
-        put = {**self._roster_key, "value": _encode(msgspec.json.encode(roster).decode())}
+    def replace(self, view: View, member_list: MemberList) -> bool:
+        """False if the member list has changed since the view."""
+        unchanged = {**self._member_list_key, "target": "MOD", "mod_revision": view.changed_at}
+        put = {**self._member_list_key, "value": _encode(msgspec.json.encode(member_list).decode())}
         return "succeeded" in self._etcd.post("/kv/txn", {"compare": [unchanged], "success": [{"request_put": put}]})
 
     def announce(self, node_id: int, presence: Presence, seconds: int) -> str:
@@ -84,8 +87,9 @@ class Registry:
         self._etcd.post("/kv/put", {"key": _encode(key), "value": _encode(value), "lease": lease})
         return lease
 
-    def renew(self, lease: str) -> None:
-        self._etcd.post("/lease/keepalive", {"ID": lease})
+    def renew(self, lease: str) -> bool:
+        """False if it has expired."""
+        return int(self._etcd.post("/lease/keepalive", {"ID": lease}).get("TTL", 0)) > 0
 
     def revoke(self, lease: str) -> None:
         self._etcd.post("/lease/revoke", {"ID": lease})
@@ -98,20 +102,21 @@ class Registry:
         self._etcd.close()
 
     def _view(self, reply: Json) -> View:
-        roster, alive, changed_at = Roster(), {}, 0
+        member_list, alive, leases, changed_at = MemberList(), {}, {}, 0
         for pair in reply.get("kvs", []):
             key, value = base64.b64decode(pair["key"]).decode(errors="replace"), base64.b64decode(pair.get("value", ""))
             kind, _, node_id = key.removeprefix(self._prefix).partition("/")
             if kind == "roster":
                 if (version := self._decode(key, value, _Versioned).version) != FORMAT_VERSION:
                     raise VersionError(
-                        f"The cluster {self.address} has a roster of version {version}, and this release reads version "
-                        f"{FORMAT_VERSION}. Install the release that its nodes run."
+                        f"The cluster {self.address} has a member list of version {version}, and this release reads "
+                        f"version {FORMAT_VERSION}. Install the release that its nodes run."
                     )
-                roster, changed_at = self._decode(key, value, Roster), int(pair["mod_revision"])
+                member_list, changed_at = self._decode(key, value, MemberList), int(pair["mod_revision"])
             elif kind == "alive" and node_id.isascii() and node_id.isdigit():
                 alive[int(node_id)] = self._decode(key, value, Presence)
-        return View(roster, alive, changed_at, int(reply["header"]["revision"]))
+                leases[int(node_id)] = str(pair.get("lease", ""))
+        return View(member_list, alive, changed_at, int(reply["header"]["revision"]), leases)
 
     def _decode(self, key: str, value: bytes, kind: type[Record]) -> Record:
         try:

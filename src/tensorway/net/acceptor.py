@@ -1,4 +1,4 @@
-"""The node's side of the handshake. One thread holds every stranger, each at a small and fixed cost."""
+"""The node's side of the handshake. One thread holds every unfinished handshake, each at a small and fixed cost."""
 
 import array
 import contextlib
@@ -14,54 +14,57 @@ from dataclasses import dataclass
 
 from tensorway.errors import TensorwayError
 from tensorway.net import handshake, sockets
+from tensorway.net.scope import Scope, derive
 
 HANDSHAKE_SECONDS = 10.0
-MAX_STRANGERS = 1024
+MAX_HANDSHAKES = 1024
 _ACCEPTS_PER_TURN = 32
-_SECONDS_BETWEEN_COMPLAINTS = 10.0
+_SECONDS_BETWEEN_WARNINGS = 10.0
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Guest:
-    """A client that has proved the token, and waits for welcome() or turn_away()."""
+class PendingClient:
+    """A client that has proved the token, and waits for welcome() or refuse()."""
 
     socket: socket.socket
     peer: str
     greeting: bytes
+    scope: Scope | None  # None: it holds a main token
     _prove: Callable[[bytes, str], bytes]  # an offer and a refusal
 
     def welcome(self, offer: bytes, files: Sequence[int] = ()) -> None:
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", files))] if files else []
-        self.socket.sendmsg([handshake.encode(handshake.Verdict(self._prove(offer, ""), offer))], rights)
+        self.socket.sendmsg([handshake.encode(handshake.Welcome(self._prove(offer, ""), offer))], rights)
 
-    def turn_away(self, reason: str) -> None:
+    def refuse(self, reason: str) -> None:
         with self.socket, contextlib.suppress(OSError):
-            self.socket.send(handshake.encode(handshake.Verdict(self._prove(b"", reason), refusal=reason)))
+            self.socket.send(handshake.encode(handshake.Welcome(self._prove(b"", reason), refusal=reason)))
 
 
 @dataclass
-class _Stranger:
+class _Handshake:
     inbox: handshake.Inbox
     nonce: bytes
     deadline: float
 
 
 class Acceptor:
-    def __init__(self, listeners: Sequence[socket.socket], token: str, admit: Callable[[Guest], None]) -> None:
+    def __init__(
+        self, listeners: Sequence[socket.socket], tokens: Sequence[str], admit: Callable[[PendingClient], None]
+    ) -> None:
         self._listeners = listeners
-        self._token = token
+        self._tokens = tokens
         self._admit = admit
         self._selector = selectors.DefaultSelector()
-        self._strangers: dict[socket.socket, _Stranger] = {}  # oldest first
+        self._handshakes: dict[socket.socket, _Handshake] = {}  # oldest first
         self._quiet_until = 0.0
 
     def run(self, stop_fds: Sequence[int]) -> None:
         """Serves until one of `stop_fds` is readable."""
         for listener in self._listeners:
-            listener.setblocking(False)
-            self._selector.register(listener, selectors.EVENT_READ, (self._accept, listener))
+            self.add_listener(listener)
         for fd in stop_fds:
             self._selector.register(fd, selectors.EVENT_READ)
         try:
@@ -72,9 +75,14 @@ class Acceptor:
                     handle, sock = key.data
                     handle(sock)
         finally:
-            for sock in self._strangers:
+            for sock in self._handshakes:
                 sock.close()
             self._selector.close()
+
+    def add_listener(self, listener: socket.socket) -> None:
+        """For the thread that runs it."""
+        listener.setblocking(False)
+        self._selector.register(listener, selectors.EVENT_READ, (self._accept, listener))
 
     def _accept(self, listener: socket.socket) -> None:
         for _ in range(_ACCEPTS_PER_TURN):
@@ -83,19 +91,19 @@ class Acceptor:
             except BlockingIOError:
                 return
             except OSError as error:
-                self._complain(f"Cannot accept a connection: {error.strerror}.")
+                self._warn(f"Cannot accept a connection: {error.strerror}.")
                 if not self._drop_oldest():
                     time.sleep(0.05)  # The listener stays readable, so this loop would spin.
                 return
             # The oldest gives way, so silent connections cannot keep a real client out.
-            if len(self._strangers) >= MAX_STRANGERS:
+            if len(self._handshakes) >= MAX_HANDSHAKES:
                 self._drop_oldest()
             self._challenge(sock, "A local client" if sock.family == socket.AF_UNIX else f"A client at {origin[0]}")
 
     def _challenge(self, sock: socket.socket, peer: str) -> None:
         nonce = os.urandom(handshake.NONCE_BYTES)
-        self._strangers[sock] = _Stranger(handshake.Inbox(peer), nonce, time.monotonic() + HANDSHAKE_SECONDS)
-        self._selector.register(sock, selectors.EVENT_READ, (self._hear, sock))
+        self._handshakes[sock] = _Handshake(handshake.Inbox(peer), nonce, time.monotonic() + HANDSHAKE_SECONDS)
+        self._selector.register(sock, selectors.EVENT_READ, (self._read, sock))
         try:
             sock.setblocking(False)
             sockets.tune(sock)
@@ -103,56 +111,68 @@ class Acceptor:
         except OSError:
             self._forget(sock).close()
 
-    def _hear(self, sock: socket.socket) -> None:
-        stranger = self._strangers.get(sock)
-        if stranger is None:
+    def _read(self, sock: socket.socket) -> None:
+        pending = self._handshakes.get(sock)
+        if pending is None:
             return
         try:
             data = sock.recv(handshake.MAX_MESSAGE_BYTES)
-            stranger.inbox.feed(data)
-            credentials = stranger.inbox.take(handshake.Credentials)
+            pending.inbox.feed(data)
+            credentials = pending.inbox.take(handshake.Credentials)
         except BlockingIOError:
             return
         except (OSError, TensorwayError) as error:
             if isinstance(error, TensorwayError):
-                self._complain(str(error))
+                self._warn(str(error))
             data, credentials = b"", None
         if credentials is not None:
-            self._judge(self._forget(sock), stranger, credentials)
+            self._authenticate(self._forget(sock), pending, credentials)
         elif not data:
             self._forget(sock).close()
 
-    def _judge(self, sock: socket.socket, stranger: _Stranger, credentials: handshake.Credentials) -> None:
-        terms = (sock.family, stranger.nonce, credentials.nonce)
-        if hmac.compare_digest(credentials.proof, handshake.prove(self._token, "client", *terms, credentials.greeting)):
-            prove = functools.partial(handshake.prove, self._token, "node", *terms)
-            self._admit(Guest(sock, stranger.inbox.peer, credentials.greeting, prove))
+    def _authenticate(self, sock: socket.socket, pending: _Handshake, credentials: handshake.Credentials) -> None:
+        terms = (sock.family, pending.nonce, credentials.nonce)
+        for token in (derive(main_token, credentials.claim) for main_token in self._tokens):
+            if not hmac.compare_digest(
+                credentials.proof, handshake.prove(token, "client", *terms, credentials.greeting)
+            ):
+                continue
+            try:
+                scope = Scope.of_claim(credentials.claim) if credentials.claim else None
+            except TensorwayError:
+                break
+            prove = functools.partial(handshake.prove, token, "node", *terms)
+            client = PendingClient(sock, pending.inbox.peer, credentials.greeting, scope, prove)
+            if scope and sock.family == socket.AF_UNIX:
+                client.refuse(handshake.OUT_OF_SCOPE + "shared memory")
+            else:
+                self._admit(client)
             return
-        self._complain(f"{stranger.inbox.peer} was refused: it has another token.")
+        self._warn(f"{pending.inbox.peer} was refused: it has another token.")
         with sock, contextlib.suppress(OSError):
-            sock.send(handshake.encode(handshake.Verdict(None)))
+            sock.send(handshake.encode(handshake.Welcome(None)))
 
     def _drop_overdue(self) -> float | None:
-        """Returns how long the oldest remaining stranger has left."""
-        while self._strangers:
-            left = next(iter(self._strangers.values())).deadline - time.monotonic()
+        """Returns how long the oldest remaining handshake has left."""
+        while self._handshakes:
+            left = next(iter(self._handshakes.values())).deadline - time.monotonic()
             if left > 0:
                 return left
             self._drop_oldest()
         return None
 
     def _drop_oldest(self) -> bool:
-        if not self._strangers:
+        if not self._handshakes:
             return False
-        self._forget(next(iter(self._strangers))).close()
+        self._forget(next(iter(self._handshakes))).close()
         return True
 
     def _forget(self, sock: socket.socket) -> socket.socket:
         self._selector.unregister(sock)
-        del self._strangers[sock]
+        del self._handshakes[sock]
         return sock
 
-    def _complain(self, message: str) -> None:
+    def _warn(self, message: str) -> None:
         if time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + _SECONDS_BETWEEN_COMPLAINTS
+            self._quiet_until = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
             log.warning("%s", message)

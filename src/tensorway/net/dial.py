@@ -11,6 +11,7 @@ from tensorway import forks
 from tensorway.errors import AuthenticationError, UnavailableError
 from tensorway.net import handshake, sockets
 from tensorway.net.address import Address
+from tensorway.net.scope import Scope, claim_of, scope_of
 from tensorway.net.token import find_token, token_source
 
 _MAX_PASSED_FILES = 4
@@ -25,6 +26,7 @@ class Dialed(NamedTuple):
     socket: forks.Descriptor
     offer: bytes
     files: list[forks.Descriptor]
+    scope: Scope | None
 
 
 def resolve(address: Address, deadline: float) -> list[Endpoint]:
@@ -64,7 +66,7 @@ def dial(endpoint: Endpoint, *, peer: str, token: str | None, greeting: bytes, d
         else:
             sock.connect(endpoint.target)
         conversation = _Conversation(sock, peer, deadline)
-        return Dialed(owner, conversation.authenticate(token, greeting), conversation.files)
+        return Dialed(owner, conversation.authenticate(token, greeting), conversation.files, conversation.scope)
     except BaseException:
         owner.close()
         raise
@@ -75,6 +77,7 @@ def dial(endpoint: Endpoint, *, peer: str, token: str | None, greeting: bytes, d
 class _Conversation:
     def __init__(self, sock: socket.socket, peer: str, deadline: float) -> None:
         self.files: list[forks.Descriptor] = []
+        self.scope: Scope | None = None
         self._socket = sock
         self._inbox = handshake.Inbox(peer)
         self._deadline = deadline
@@ -85,20 +88,30 @@ class _Conversation:
         challenge = self._receive(handshake.Challenge).nonce
         token, nonce = given_token or find_token(), os.urandom(handshake.NONCE_BYTES)
         proof = handshake.prove(token, "client", sock.family, challenge, nonce, greeting)
-        sock.sendall(handshake.encode(handshake.Credentials(nonce, proof, greeting)), socket.MSG_NOSIGNAL)
+        self.scope = scope_of(token)
+        sock.sendall(
+            handshake.encode(handshake.Credentials(nonce, proof, greeting, claim_of(token))), socket.MSG_NOSIGNAL
+        )
 
-        verdict = self._receive(handshake.Verdict)
-        if verdict.proof is None:
+        welcome = self._receive(handshake.Welcome)
+        if welcome.proof is None and self.scope:
+            raise AuthenticationError(
+                f"{peer} refused the token whose scope is {self.scope}. It was made from another main token, or the "
+                "node is too old for scoped tokens. Make another with 'tensorway token create', or upgrade the node."
+            )
+        if welcome.proof is None:
             raise AuthenticationError(
                 f"{peer} refused the token{'' if given_token else ' from ' + token_source()}. "
                 "Put the node's token in TENSORWAY_TOKEN, or in the file that TENSORWAY_TOKEN_FILE names."
             )
-        proof = handshake.prove(token, "node", sock.family, challenge, nonce, verdict.offer, verdict.refusal)
-        if not hmac.compare_digest(verdict.proof, proof):
+        proof = handshake.prove(token, "node", sock.family, challenge, nonce, welcome.offer, welcome.refusal)
+        if not hmac.compare_digest(welcome.proof, proof):
             raise AuthenticationError(f"{peer} could not prove that it holds the token. Check the address.")
-        if verdict.refusal:
-            raise UnavailableError(f"{peer} turned this client away: {verdict.refusal}")
-        return verdict.offer
+        if self.scope and welcome.refusal.startswith(handshake.OUT_OF_SCOPE):
+            raise self.scope.refusal(welcome.refusal.removeprefix(handshake.OUT_OF_SCOPE))
+        if welcome.refusal:
+            raise UnavailableError(f"{peer} turned this client away: {welcome.refusal}")
+        return welcome.offer
 
     def _receive(self, kind: type[handshake.Message]) -> handshake.Message:
         while (message := self._inbox.take(kind)) is None:

@@ -1,6 +1,6 @@
 """The messages with which a client and a node prove to each other that they hold the token.
 
-Each side first sends the preamble. Then come Challenge, Credentials and Verdict, each as a 16-bit length and
+Each side first sends the preamble. Then come Challenge, Credentials and Welcome, each as a 16-bit length and
 MessagePack. Nothing here touches a socket.
 """
 
@@ -13,9 +13,13 @@ import msgspec
 
 from tensorway.errors import ProtocolError, VersionError
 
+# Of these messages alone, and the oldest that this release speaks. A peer with a later one speaks down to it. What the
+# two ends can do beyond that, they name as capabilities in the greeting and the offer.
 PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 8192
 NONCE_BYTES = 32
+# A refusal that starts with this goes on to name what a scoped token does not allow.
+OUT_OF_SCOPE = "out of scope: "
 
 _MAGIC = b"TWAY"
 PREAMBLE = _MAGIC + struct.pack("<I", PROTOCOL_VERSION)
@@ -29,9 +33,10 @@ class Credentials(msgspec.Struct):
     nonce: bytes
     proof: bytes
     greeting: bytes  # for the service
+    claim: str = ""  # of a scoped token
 
 
-class Verdict(msgspec.Struct):
+class Welcome(msgspec.Struct):
     proof: bytes | None  # None: the token is refused
     offer: bytes = b""  # from the service
     refusal: str = ""  # why a client with the right token is turned away
@@ -90,10 +95,10 @@ class Inbox:
         if len(self._data) < len(PREAMBLE):
             return
         version = int.from_bytes(self._data[len(_MAGIC) : len(PREAMBLE)], "little")
-        if version != PROTOCOL_VERSION:
+        if version < PROTOCOL_VERSION:
             raise VersionError(
-                f"{self.peer} speaks version {version} of Tensorway's protocol, and this process speaks "
-                f"version {PROTOCOL_VERSION}. Install the same release on both."
+                f"{self.peer} speaks version {version} of Tensorway's protocol, and this process needs "
+                f"version {PROTOCOL_VERSION} or later. Upgrade it."
             )
         self._data, self._has_preamble = self._data[len(PREAMBLE) :], True
 

@@ -1,12 +1,12 @@
 """The secret that a node and its clients share."""
 
-import codecs
 import os
 import stat
 from pathlib import Path
 
 from tensorway import settings
 from tensorway.errors import AuthenticationError
+from tensorway.net.scope import scope_of
 
 MAX_TOKEN_FILE_BYTES = 4096
 
@@ -44,7 +44,21 @@ def ensure_token() -> str:
                 f"Cannot keep a token in {path}: {error.strerror}. "
                 "Set TENSORWAY_TOKEN, or point TENSORWAY_TOKEN_FILE at a place that you can write to."
             ) from None
-    return find_token()
+    return _main(find_token())
+
+
+def accepted_tokens() -> list[str]:
+    """For a node: its own token, and a second one while tokens are being changed."""
+    second = (settings.variable("SECOND_TOKEN") or "").strip()
+    if not second and (path := settings.path_variable("SECOND_TOKEN_FILE")):
+        second = read_token(path)
+    return [ensure_token(), *([_main(second)] if second else [])]
+
+
+def _main(token: str) -> str:
+    if scope := scope_of(token):
+        raise scope.refusal("running a node")
+    return token
 
 
 def is_exposed(path: Path) -> bool:
@@ -52,7 +66,6 @@ def is_exposed(path: Path) -> bool:
 
 
 def read_token(path: str | Path) -> str:
-    """Reads a token file, however an editor or a shell saved it."""
     remedy = "Copy the node's token file there, or set TENSORWAY_TOKEN or TENSORWAY_TOKEN_FILE."
     try:
         with Path(path).open("rb") as file:
@@ -61,10 +74,10 @@ def read_token(path: str | Path) -> str:
         raise AuthenticationError(f"Cannot read the token in {path}: {error.strerror}. {remedy}") from None
     if len(raw) > MAX_TOKEN_FILE_BYTES:
         raise AuthenticationError(f"{path} is over {MAX_TOKEN_FILE_BYTES} bytes, too long for a token. {remedy}")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        token = raw.decode("utf-16", "replace").strip()
-    else:
-        token = raw.decode("utf-8-sig", "surrogateescape").strip()
+    try:
+        token = raw.decode("utf-8-sig").strip()
+    except UnicodeDecodeError:
+        raise AuthenticationError(f"The token file {path} is not UTF-8 text. Save it again as UTF-8.") from None
     if not token:
         raise AuthenticationError(f"The token file {path} is empty. {remedy}")
     return token

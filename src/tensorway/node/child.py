@@ -62,6 +62,10 @@ class ChildNode:
                 self._process.kill()
                 self._process.wait()
 
+    def kill(self) -> None:
+        self._process.kill()
+        self.close()
+
     def __enter__(self) -> Self:
         return self
 

@@ -2,7 +2,7 @@
 
 import operator
 
-from tensorway.cache.sizing import check_limits
+from tensorway.cache.server.sizing import check_limits
 from tensorway.net.address import Address
 from tensorway.node.child import ChildNode
 from tensorway.node.options import NodeOptions

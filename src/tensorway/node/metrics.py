@@ -15,10 +15,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
-from tensorway.cache.service import CacheService
+from tensorway.cache.server.service import CacheService
 from tensorway.node.sync_service import SyncService
 
 MAX_SCRAPERS = 16
+# Each is a series of every metric below, and clients choose how many there are.
+MAX_LABELLED_NAMESPACES = 64
 _SECONDS_PER_READ = 5
 
 # The metric's name, its field in the statistics, and its help. A name that ends in _total is a counter.
@@ -26,6 +28,7 @@ _OF_NODE = (
     ("clients", "clients", "Connected clients."),
     ("max_keys", "max_keys", "The size of the index."),
     ("reserved_bytes", "reserved_bytes", "Memory that writers hold."),
+    ("pinned_bytes", "pinned_bytes", "Values that are pinned."),
     ("evictions_total", "evictions", "Values that left the cache for lack of room."),
     ("expirations_total", "expirations", "Values dropped for their TTL."),
     ("checksum_failures_total", "checksum_failures", "Values found damaged in memory, on disk or on the wire."),
@@ -37,6 +40,16 @@ _OF_TRANSPORT = (
     ("written_bytes_total", "written_bytes", "Bytes of the values stored."),
     ("prefix_lookups_total", "prefix_keys", "Keys given to match_prefix."),
     ("prefix_hits_total", "prefix_hits", "Keys that match_prefix matched."),
+    ("further_hits_total", "further_hits", "Write-once values that a get found past the first node of their order."),
+)
+_OF_COPIES = (
+    ("copies_forwarded_total", "forwarded", "Values copied to the first nodes of their order."),
+    ("copies_fetched_total", "fetched", "Values copied here, since this host reads them often."),
+    ("copies_fetched_bytes", "fetched_bytes", "The room that those take."),
+    ("copy_requests_dropped_total", "dropped_requests", "Requests for copies that came too fast."),
+    ("drain_handed_off_total", "handed_off", "Values that drains have handed on."),
+    ("drain_left_behind", "left_behind", "Values that no other node would take."),
+    ("draining", "draining", "Whether a drain is running."),
 )
 _OF_DISK = (
     ("spills_total", "spills", "Values moved to disk."),
@@ -45,6 +58,17 @@ _OF_DISK = (
     ("disk_writes_total", "writes", "Writes to the disk file."),
     ("disk_written_bytes_total", "written_bytes", "Bytes written to the disk file."),
     ("disk_errors_total", "errors", "Values that the disk failed to write, or to give back whole."),
+    ("disk_stalls_total", "stalls", "Times that the disk did not answer in time."),
+    ("disk_stalled", "stalled", "Whether it has stalled now."),
+)
+_OF_NAMESPACE = (
+    ("namespace_keys", "keys", "Keys held, in both tiers."),
+    ("namespace_bytes", "bytes", "Values in memory."),
+    ("namespace_quota_bytes", "quota_bytes", "The quota, or zero."),
+    ("namespace_pinned_bytes", "pinned_bytes", "Values that are pinned."),
+    ("namespace_hits_total", "hits", "Values that a get found."),
+    ("namespace_misses_total", "misses", "Keys that a get did not find."),
+    ("namespace_evictions_total", "evictions", "Values that left the cache for lack of room."),
 )
 
 
@@ -60,16 +84,23 @@ class NodeCollector(Collector):
         yield from _by_tier(stats)
         for name, field, text in _OF_TRANSPORT:
             yield _family(name, text, ["transport"], {(via,): each[field] for via, each in stats["transports"].items()})
+        for name, field, text in _OF_COPIES:
+            yield _family(name, text, [], {(): stats["copies"][field]})
         for name, field, text in _OF_DISK if "disk" in stats else ():
             yield _family(name, text, [], {(): stats["disk"][field]})
+        # The statistics have those with a quota first, and then the largest. Kubernetes takes the label `namespace`.
+        labelled = dict(itertools.islice(stats["namespaces"].items(), MAX_LABELLED_NAMESPACES))
+        yield _family("namespaces", "Namespaces, with or without labels.", [], {(): len(stats["namespaces"])})
+        for name, field, text in _OF_NAMESPACE:
+            yield _family(name, text, ["name"], {(space,): each[field] for space, each in labelled.items()})
         yield self._latency()
         sessions, received, sent = self._syncs.traffic()
         yield _family("sync_sessions_total", "Sync sessions that have ended.", [], {(): sessions})
         by_direction = {("received",): received, ("sent",): sent}
         yield _family("sync_bytes_total", "Bytes on those sessions' connections.", ["direction"], by_direction)
-        if roster := self._cache.holdings.roster:
-            yield _family("cluster_members", "Members in the node's roster.", [], {(): len(roster.members)})
-            yield _family("cluster_revision", "The number of the node's roster.", [], {(): roster.number})
+        if member_list := self._cache.ownership.member_list:
+            yield _family("cluster_members", "Members in the node's member list.", [], {(): len(member_list.members)})
+            yield _family("cluster_revision", "The number of the node's member list.", [], {(): member_list.number})
             yield _family("etcd_up", "Whether the node can reach etcd.", [], {(): self._has_etcd()})
 
     def _latency(self) -> Metric:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from tensorway.cache import sizing
+from tensorway.cache.server import sizing
 from tensorway.cluster.address import parse_etcd_address
 from tensorway.errors import MissingExtraError, NodeError, TensorwayError, UsageError
 from tensorway.net.address import Address

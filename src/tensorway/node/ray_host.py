@@ -4,7 +4,7 @@ import contextlib
 import os
 
 from tensorway import settings
-from tensorway.cache.disk import MANIFEST_NAME
+from tensorway.cache.server.disk import MANIFEST_NAME
 from tensorway.errors import AuthenticationError, MissingExtraError, NodeError, TensorwayError
 from tensorway.net.token import create_token_file, find_token, token_file, token_source
 from tensorway.node.child import ChildNode

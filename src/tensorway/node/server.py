@@ -5,30 +5,32 @@ import errno
 import logging
 import os
 import resource
+import select
 import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from tensorway import _native, host, settings
-from tensorway.cache import sizing
-from tensorway.cache.disk import DiskTier
-from tensorway.cache.memory_file import MemoryFile
-from tensorway.cache.messages import SOCKET_NAME
-from tensorway.cache.service import CacheService
+from tensorway import _native, host
+from tensorway.cache.server import sizing
+from tensorway.cache.server.service import CacheService
 from tensorway.cluster.address import is_loopback
 from tensorway.errors import NodeError, UsageError
-from tensorway.net import sockets
-from tensorway.net.acceptor import MAX_STRANGERS, Acceptor, Guest
+from tensorway.net import handshake
+from tensorway.net.acceptor import MAX_HANDSHAKES, Acceptor, PendingClient
 from tensorway.net.address import Address, is_wildcard
-from tensorway.net.token import ensure_token
-from tensorway.node import state_dir, sync_service
+from tensorway.net.token import accepted_tokens
+from tensorway.node import sync_service
 from tensorway.node.options import NodeOptions
+from tensorway.node.storage import Storage
 from tensorway.units import format_size
 
 if TYPE_CHECKING:
     from tensorway.cluster.membership import Membership
+
+# Within the 30 s that Kubernetes and Slurm allow a process to stop, and the 10 s that local_node() does.
+_HAND_OFF_SECONDS, _PRIVATE_HAND_OFF_SECONDS = 20.0, 5.0
 
 log = logging.getLogger(__name__)
 
@@ -48,21 +50,24 @@ def run_node(options: NodeOptions, on_ready: Callable[[Address], None], *, stop_
         address = options.listen._replace(port=tcp.getsockname()[1])
         scrapers = options.metrics_listen and stack.enter_context(_bind(options.metrics_listen, "--metrics-listen"))
         membership = _membership(options, address, tcp.getsockname()[0])
-        disk = DiskTier(*options.disk) if options.disk else None
+        bound = Address(*tcp.getsockname()[:2])
+        storage = stack.enter_context(Storage(options, bound))
+        node_id = storage.lock()
+        if membership:
+            membership.keep_place(node_id)
+        tokens = accepted_tokens()
         unix = stack.enter_context(socket.socket(socket.AF_UNIX))
-        if options.private:
-            memory, socket_path = _private_state(options, unix)
-        else:
-            memory, socket_path = _lasting_state(options, address.port, unix, stack)
-
-        # Until the node has served, values that it adopted are not its to free.
-        keep = memory.adopted
-        stack.callback(lambda: memory.keep() if keep else memory.free())
-        token = ensure_token()
-        if disk:
-            _check_room_for_disk(memory, options.max_keys, disk.size)
-            stack.callback(lambda: disk.close(keeps_memory=keep))
-        service = CacheService(memory, socket_path, disk=disk, ucx=options.ucx)
+        storage.open(unix)
+        memory, disk = storage.memory, storage.disk
+        service = CacheService(
+            storage.store,
+            memory,
+            storage.read_counts_fd,
+            storage.socket_path,
+            address=bound,
+            disk=disk,
+            ucx=options.ucx,
+        )
         stack.callback(service.stop)
         syncs = sync_service.SyncService(sync_folders)
         stack.callback(syncs.stop)
@@ -75,8 +80,16 @@ def run_node(options: NodeOptions, on_ready: Callable[[Address], None], *, stop_
                 serve_metrics(scrapers, collector, is_ready.is_set)
             log.info("Serving metrics on http://%s/metrics.", Address(*scrapers.getsockname()[:2]))
 
-        def admit(guest: Guest) -> None:
-            (syncs if sync_service.is_for_sync(guest) else service).admit(guest)
+        def admit(client: PendingClient) -> None:
+            # A client that wants shared memory looks for the socket next.
+            if new_socket := storage.mend():
+                acceptor.add_listener(new_socket)
+            if not sync_service.is_for_sync(client):
+                service.admit(client)
+            elif client.scope:
+                client.refuse(handshake.OUT_OF_SCOPE + "files")
+            else:
+                syncs.admit(client)
 
         def announce() -> None:
             is_ready.set()
@@ -88,7 +101,7 @@ def run_node(options: NodeOptions, on_ready: Callable[[Address], None], *, stop_
 
         failures: list[Exception] = []
         if membership:
-            membership.claim(service.holdings, service.capacity_bytes)
+            membership.claim(service.ownership, service.capacity_bytes)
         with _explaining_listen_errors(address, "--listen"):
             for listener in (unix, tcp):
                 listener.listen(socket.SOMAXCONN)
@@ -102,15 +115,22 @@ def run_node(options: NodeOptions, on_ready: Callable[[Address], None], *, stop_
         )
         if membership:
             # With values to come back to, it keeps its keys' place for the grace time.
-            stack.callback(lambda: membership.stop(leave=not keep and not disk))
+            stack.callback(lambda: membership.stop(leave=not storage.will_keep_values()))
             membership.join(announce, fail)
         else:
-            service.holdings.stand_alone()
+            service.ownership.stand_alone()
             announce()
-        keep = memory.path is not None  # if it crashes
-        Acceptor([tcp, unix], token, admit).run([signalled, *stop_fds])
-        keep = options.keep_memory
-        is_ready.clear()
+        storage.keeps_memory = True  # if it crashes
+        acceptor = Acceptor([tcp, unix], tokens, admit)
+
+        def hand_off() -> None:
+            is_ready.clear()
+            # Clients go on putting to a node that has been drained.
+            if not failures and (service.ownership.is_drained or not (options.keep_memory or disk)):
+                service.replicator.leave(_PRIVATE_HAND_OFF_SECONDS if options.private else _HAND_OFF_SECONDS)
+
+        acceptor.run([stack.enter_context(_after([signalled, *stop_fds], hand_off))])
+        storage.keeps_memory = options.keep_memory
         for listener in (unix, tcp):
             listener.close()
         if failures:
@@ -137,47 +157,6 @@ def _membership(options: NodeOptions, listen: Address, bound_host: str) -> "Memb
     from tensorway.cluster.membership import Membership
 
     return Membership(options.cluster, address._replace(port=address.port or listen.port), options.grace)
-
-
-def _check_room_for_disk(memory: MemoryFile, max_keys: int | None, disk_bytes: int) -> None:
-    if memory.shape.file_bytes < sizing.plan(memory.shape.memory_bytes, max_keys, disk_bytes).file_bytes:
-        log.warning(
-            "%s was made for a smaller disk or none, so it has room for only %d keys, and too little for spills. "
-            "To use the whole disk, stop this node and remove that file.",
-            memory.path,
-            memory.shape.max_keys,
-        )
-
-
-def _private_state(options: NodeOptions, unix: socket.socket) -> tuple[MemoryFile, bytes]:
-    socket_path = b"\0tensorway-" + os.urandom(16).hex().encode()
-    unix.bind(socket_path)
-    return MemoryFile.anonymous(options.memory_bytes, options.max_keys), socket_path
-
-
-def _lasting_state(
-    options: NodeOptions, port: int, unix: socket.socket, stack: contextlib.ExitStack
-) -> tuple[MemoryFile, bytes]:
-    folder = (options.state_dir or settings.default_state_dir(port)).absolute()
-    socket_file = folder / SOCKET_NAME
-    try:
-        stack.enter_context(state_dir.hold(folder, is_default=options.state_dir is None))
-        if socket_file.is_socket():
-            socket_file.unlink()
-        with sockets.short_path(os.fsencode(socket_file)) as path:
-            unix.bind(path)
-        stack.callback(socket_file.unlink, missing_ok=True)
-        # The folder's mode decides who may knock, and the token who gets in.
-        socket_file.chmod(0o666)
-        disk_bytes = options.disk[1] if options.disk else 0
-        return MemoryFile.in_folder(folder, options.memory_bytes, options.max_keys, disk_bytes), os.fsencode(
-            socket_file
-        )
-    except OSError as error:
-        raise NodeError(
-            f"Cannot use {folder} as the state directory: {error.strerror}. "
-            "Pass a --state-dir on this host that you can write to, best under /dev/shm."
-        ) from None
 
 
 @contextlib.contextmanager
@@ -222,7 +201,29 @@ def _stop_signals() -> Iterator[tuple[int, Callable[[], object]]]:
         os.close(writable)
 
 
+@contextlib.contextmanager
+def _after(fds: Sequence[int], work: Callable[[], None]) -> Iterator[int]:
+    """A descriptor that becomes readable once one of `fds` has, and `work` has then run on another thread."""
+    readable, writable = os.pipe()
+
+    def wait_and_work() -> None:
+        try:
+            poll = select.poll()
+            for fd in fds:
+                poll.register(fd, select.POLLIN)
+            poll.poll()
+            work()
+        finally:
+            os.close(writable)
+
+    threading.Thread(target=wait_and_work, name="tensorway-stop", daemon=True).start()
+    try:
+        yield readable
+    finally:
+        os.close(readable)
+
+
 def _raise_descriptor_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _native.MAX_WRITERS + MAX_STRANGERS + 256
+    wanted = _native.MAX_WRITERS + MAX_HANDSHAKES + 256
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard)), hard))

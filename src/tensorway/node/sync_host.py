@@ -13,18 +13,18 @@ import socket
 import sys
 import traceback
 
-from tensorway.node.sync_tally import Tally
+from tensorway.node.sync_counters import SyncCounters
 from tensorway.sync import agent
-from tensorway.sync.channel import PREAMBLE, frame
-from tensorway.sync.messages import Failed
+from tensorway.sync.protocol.connection import PREAMBLE, frame
+from tensorway.sync.protocol.messages import Failed
 
 MAX_SESSIONS = 256
 
 
 def main() -> None:
-    tally, allowed = Tally(int(sys.argv[1])), [os.fsencode(folder) for folder in sys.argv[2:]]
-    for module in ("kernel", "receiver", "removal"):
-        importlib.import_module(f"tensorway.sync.{module}")
+    counters, allowed = SyncCounters(int(sys.argv[1])), [os.fsencode(folder) for folder in sys.argv[2:]]
+    for module in ("receiver", "removal"):
+        importlib.import_module(f"tensorway.sync.receive.{module}")
     gc.freeze()
     sessions: set[int] = set()
 
@@ -56,7 +56,7 @@ def main() -> None:
             if pid := os.fork():
                 sessions.add(pid)
             else:
-                _run_session([line, *unwanted], fds[0], allowed, tally)
+                _run_session([line, *unwanted], fds[0], allowed, counters)
         os.close(fds[0])
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
     # A sync is safe against this at any moment.
@@ -72,14 +72,13 @@ def _refuse(connection: socket.socket) -> None:
         connection.send(PREAMBLE + frame(Failed(f"The node is busy with {MAX_SESSIONS} syncs. Try later.")))
 
 
-def _run_session(inherited: list[socket.socket], fd: int, allowed: list[bytes], tally: Tally) -> None:
+def _run_session(inherited: list[socket.socket], fd: int, allowed: list[bytes], counters: SyncCounters) -> None:
     try:
         for each in inherited:
             each.close()
-        connection = socket.socket(fileno=os.dup(fd))
-        agent.serve_in_node(fd, allowed)
-        with contextlib.suppress(OSError):
-            tally.add(connection)
+        if sockets := agent.serve_in_node(socket.socket(fileno=fd), allowed):
+            with contextlib.suppress(OSError):
+                counters.add(sockets)
     except BaseException:
         traceback.print_exc()
     finally:

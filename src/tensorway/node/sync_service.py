@@ -11,15 +11,15 @@ import msgspec
 
 from tensorway import memfd
 from tensorway.errors import UsageError
-from tensorway.net.acceptor import Guest
-from tensorway.node.sync_tally import Tally
+from tensorway.net.acceptor import PendingClient
+from tensorway.node.sync_counters import SyncCounters
 
 # The cache's clients name no service.
 _GREETING = msgspec.msgpack.encode({"service": "sync"})
 
 
-def is_for_sync(guest: Guest) -> bool:
-    return guest.greeting == _GREETING
+def is_for_sync(client: PendingClient) -> bool:
+    return client.greeting == _GREETING
 
 
 def check_folders(folders: Sequence[Path]) -> list[str]:
@@ -32,27 +32,27 @@ def check_folders(folders: Sequence[Path]) -> list[str]:
 class SyncService:
     def __init__(self, folders: Sequence[str]) -> None:
         self._folders = folders
-        self._tally = Tally(memfd.create("tensorway-sync"))
+        self._counters = SyncCounters(memfd.create("tensorway-sync"))
         self._host: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         if folders:
             self._start_host()
 
-    def admit(self, guest: Guest) -> None:
+    def admit(self, client: PendingClient) -> None:
         if not self._host:
-            guest.turn_away("it serves no files. Start it with --allow-path DIR.")
+            client.refuse("it serves no files. Start it with --allow-path DIR.")
             return
         try:
             if self._host[0].poll() is not None:
                 self._start_host()
-            guest.welcome(b"")
-            socket.send_fds(self._host[1], [b"."], [guest.socket.fileno()])
+            client.welcome(b"")
+            socket.send_fds(self._host[1], [b"."], [client.socket.fileno()])
         except OSError:
             pass  # The client sees the connection close.
-        guest.socket.close()
+        client.socket.close()
 
     def traffic(self) -> tuple[int, int, int]:
         """Sessions that have ended, and the bytes that they received and sent."""
-        return self._tally.read()
+        return self._counters.read()
 
     def stop(self) -> None:
         if self._host:
@@ -69,8 +69,8 @@ class SyncService:
         line, far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with far_end:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tensorway.node.sync_host", str(self._tally.fd), *self._folders],
-                pass_fds=[self._tally.fd],
+                [sys.executable, "-P", "-m", "tensorway.node.sync_host", str(self._counters.fd), *self._folders],
+                pass_fds=[self._counters.fd],
                 stdin=far_end.fileno(),
                 stdout=subprocess.DEVNULL,
                 process_group=0,

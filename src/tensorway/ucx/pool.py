@@ -1,6 +1,7 @@
 """The worker pool as programs use it."""
 
 import concurrent.futures
+import itertools
 import operator
 import threading
 import weakref
@@ -12,8 +13,8 @@ from tensorway.buffers import Value
 from tensorway.errors import UsageError
 from tensorway.ucx import handles
 from tensorway.ucx.errors import UcxError
-from tensorway.ucx.flights import Flight, Flights
 from tensorway.ucx.memory import Pinned
+from tensorway.ucx.pending import PendingWrites, Write
 from tensorway.ucx.workers import Workers
 from tensorway.units import check_seconds
 
@@ -68,8 +69,11 @@ class WorkerPool:
         if max_pending < 1:
             raise UsageError(f"max_pending is {max_pending}. Pass 1 or more.")
         self._workers = Workers(workers, timeout)
-        self._flights = Flights(self._workers, timeout, max_pending)
+        self._writes = PendingWrites(self._workers, timeout, max_pending)
         self._lock = threading.Lock()
+        # Held for good, since a program may give one address to any number of peers.
+        self._held = [self._workers.receiver() for _ in range(workers)]
+        self._addresses = itertools.cycle([self._workers.address(receiver) for receiver in self._held])
         self._receivers: dict[str, bytes] = {}
         self._regions: _Regions = {}
         self._finalizer = weakref.finalize(self, _shut_down, self._workers, self._regions)
@@ -94,7 +98,7 @@ class WorkerPool:
         self._workers.check_open()
         with self._lock:
             if peer not in self._receivers:
-                self._receivers[peer] = self._workers.next_receiver()
+                self._receivers[peer] = next(self._addresses)
             return self._receivers[peer]
 
     def write(self, peer: str, worker: bytes, rkey: bytes, remote_address: int, data: Value) -> Future[None]:
@@ -118,7 +122,7 @@ class WorkerPool:
         future: Future[None] = Future()
         future.set_running_or_notify_cancel()
         if source.size:
-            self._flights.start(Flight(future, peer, source, self), name, address.packed, key.packed, remote_address)
+            self._writes.start(Write(future, peer, source, self), name, address.packed, key.packed, remote_address)
         else:
             future.set_result(None)
         return future
@@ -129,7 +133,7 @@ class WorkerPool:
         self._workers.check_open()
         with self._lock:
             self._receivers.pop(peer, None)
-        unfinished = self._flights.futures(peer)
+        unfinished = self._writes.futures(peer)
         self._workers.native.remove_peer(name)
         concurrent.futures.wait(unfinished, _CANCEL_SECONDS)
 
@@ -148,10 +152,10 @@ class WorkerPool:
         """Gives unfinished writes a second, and fails the rest. Afterwards no write lands in the pool's regions."""
         if not self._workers.is_ours:
             return
-        concurrent.futures.wait(self._flights.futures(), _DRAIN_SECONDS)
+        concurrent.futures.wait(self._writes.futures(), _DRAIN_SECONDS)
         _shut_down(self._workers, self._regions)
         self._finalizer.detach()
-        self._flights.await_end(_CANCEL_SECONDS)
+        self._writes.join(_CANCEL_SECONDS)
 
     def __enter__(self) -> Self:
         return self
@@ -173,7 +177,7 @@ class WorkerPool:
                     f"{self._workers.library} has no CUDA lane here. If UCX_TLS is set, add cuda_copy to it; else name "
                     "a UCX with CUDA modules in TENSORWAY_UCX_DIR, or use memory of the host."
                 )
-            pinned.await_kernels()
+            pinned.synchronize()
         return pinned
 
     def _deregister(self, region: Region) -> None:

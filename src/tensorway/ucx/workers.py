@@ -49,10 +49,6 @@ class Workers:
                     f"{self.library} failed in {error}. Check UCX_TLS and UCX_NET_DEVICES; 'ucx_info -d' lists choices."
                 ) from None
         self.lanes = lanes.parse(self.native.describe())
-        self._addresses = [
-            handles.seal("worker address", Handle(self._id, 0, 0, self.native.address(number)))
-            for number in range(count)
-        ]
 
     @property
     def is_ours(self) -> bool:
@@ -64,8 +60,13 @@ class Workers:
         if self.closed:
             raise UsageError("This pool is closed. Make another.")
 
-    def next_receiver(self) -> bytes:
-        return self._addresses[next(self._receivers)]
+    def receiver(self) -> "_ucx.Receiver":
+        """On the next worker in rotation."""
+        with self.explaining():
+            return self.native.receiver(next(self._receivers))
+
+    def address(self, receiver: "_ucx.Receiver") -> bytes:
+        return handles.seal("worker address", Handle(self._id, 0, 0, receiver.address))
 
     def rkey(self, region: "_ucx.Region") -> bytes:
         return handles.seal("rkey", Handle(self._id, region.address, region.size, region.key))

@@ -1,12 +1,12 @@
-import dataclasses
 import re
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from tensorway.bench.figure import Figure
 from tensorway.cli.bench.record import RecordOption, record_figures
 from tensorway.cli.common import JsonOption, RoundsOption, print_json, print_table
 
@@ -35,23 +35,34 @@ def shards(
     import_extra("torch", "tensorway bench shards", "torch")
     if not has_webdataset():
         print("note: to compare with webdataset, install the 'webdataset' extra", file=sys.stderr)
-    figures = []
+    results = []
     with tempfile.TemporaryDirectory(prefix="tensorway-bench-", dir=folder) as scratch:
-        for figure in measure(Path(scratch), samples, rounds):
-            print(f"timed {figure.case}", file=sys.stderr)
-            figures.append(figure)
+        for race in measure(Path(scratch), samples, rounds):
+            print(f"timed {race[0].case}", file=sys.stderr)
+            results.append(_describe(*race))
     if as_json:
-        print_json([dataclasses.asdict(figure) for figure in figures])
+        print_json(results)
     else:
         rows = [["case", "beside", "samples/s", "theirs", "times", "range"]]
-        for each in figures:
-            theirs = ["-"] * 3
-            if each.baseline:
-                spread = f"{each.lowest_ratio:.1f}-{each.highest_ratio:.1f}"
-                theirs = [f"{each.baseline_samples_per_second:,.0f}", f"{each.ratio:.1f}", spread]
-            rows.append([each.case, each.baseline or "-", f"{each.samples_per_second:,.0f}", *theirs])
+        for each in results:
+            theirs = ("{baseline_samples_per_second:,.0f}", "{ratio:.1f}", "{lowest_ratio:.1f}-{highest_ratio:.1f}")
+            cells = (cell.format_map(each) if each["baseline"] else "-" for cell in theirs)
+            rows.append([each["case"], each["baseline"] or "-", f"{each['samples_per_second']:,.0f}", *cells])
         print_table(rows, text_columns=2)
     if record:
-        names = [re.sub(r"\W+", "_", figure.case.lower()) + "_samples_per_second" for figure in figures]
-        metrics = {name: figure.samples_per_second for name, figure in zip(names, figures, strict=True)}
+        names = [re.sub(r"\W+", "_", each["case"].lower()) + "_samples_per_second" for each in results]
+        metrics = {name: each["samples_per_second"] for name, each in zip(names, results, strict=True)}
         record_figures("shards", metrics, {"samples": samples})
+
+
+def _describe(ours: Figure, baseline: Figure | None = None) -> dict[str, Any]:
+    ratio = baseline and ours.over(baseline)
+    return {
+        "case": ours.case,
+        "samples_per_second": ours.median,
+        "baseline": baseline and baseline.subject,
+        "baseline_samples_per_second": baseline and baseline.median,
+        "ratio": ratio and ratio.median,
+        "lowest_ratio": ratio and ratio.lowest,
+        "highest_ratio": ratio and ratio.highest,
+    }

@@ -1,14 +1,14 @@
-import dataclasses
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from tensorway import host, settings
 from tensorway.bench import sync as bench
+from tensorway.bench.figure import Figure
 from tensorway.cli.bench.record import RecordOption, record_figures
 from tensorway.cli.common import JsonOption, RoundsOption, print_json, print_table
 from tensorway.errors import UsageError
@@ -54,33 +54,33 @@ def sync(
             copies = bench.fan_out_copies(tensorway, large, top / "target")
     traffic = {"edit_wire_share": edit, "fan_out_copies": copies}
     if as_json:
-        print_json({"figures": [dataclasses.asdict(figure) for figure in figures], **traffic})
+        print_json({"figures": [_describe(figure) for figure in figures], **traffic})
     else:
         print_figures(figures)
         print_traffic(edit, copies)
     if record:
-        metrics = {f"{figure.workload}_seconds": figure.seconds for figure in figures}
+        metrics = {f"{figure.case}_seconds": figure.median for figure in figures}
         record_figures("sync", metrics | traffic, {"data_bytes": size, "files": files, "dir": str(folder.resolve())})
 
 
-def print_figures(figures: Sequence[bench.Figure]) -> None:
+def print_figures(figures: Sequence[Figure]) -> None:
     """The last column is Tensorway's speed as a multiple of that row's."""
-    ours = {figure.workload: figure.seconds for figure in figures if figure.subject == bench.Tensorway.name}
+    ours = {figure.case: figure.median for figure in figures if figure.subject == bench.Tensorway.name}
     rows = [
         ["workload", "files", "with", "rounds", "seconds", "range", "CPU s/GB", "sender MiB", "server MiB", "times"]
     ]
     rows += [
         [
-            figure.workload,
-            f"{figure.files:,} x {format_size(figure.data_bytes / figure.files)}",
+            figure.case,
+            f"{figure.details['files']:,} x {format_size(figure.details['data_bytes'] / figure.details['files'])}",
             figure.subject,
-            str(figure.rounds),
-            f"{figure.seconds:.3f}",
-            f"{figure.fastest_seconds:.3f}-{figure.slowest_seconds:.3f}",
-            f"{figure.cpu_seconds / figure.data_bytes * 1e9:.2f}",
-            f"{figure.sender_peak_bytes / MIB:.0f}",
-            f"{figure.server_peak_bytes / MIB:.0f}",
-            f"{figure.seconds / ours[figure.workload]:.2f}",
+            str(len(figure.rounds)),
+            f"{figure.median:.3f}",
+            figure.range(".3f"),
+            f"{figure.details['cpu_seconds'] / figure.details['data_bytes'] * 1e9:.2f}",
+            f"{figure.details['sender_peak_bytes'] / MIB:.0f}",
+            f"{figure.details['server_peak_bytes'] / MIB:.0f}",
+            f"{figure.median / ours[figure.case]:.2f}",
         ]
         for figure in figures
     ]
@@ -90,3 +90,14 @@ def print_figures(figures: Sequence[bench.Figure]) -> None:
 def print_traffic(edit: float, copies: float) -> None:
     print(f"\nA contiguous 1% edit puts {edit:.2%} of the file on the wire.")
     print(f"For {bench.FAN_OUT} targets the source sends {copies:.3f} copies.")
+
+
+def _describe(figure: Figure) -> dict[str, Any]:
+    seconds = {"seconds": figure.median, "fastest_seconds": figure.lowest, "slowest_seconds": figure.highest}
+    return {
+        "workload": figure.case,
+        "subject": figure.subject,
+        "rounds": len(figure.rounds),
+        **seconds,
+        **figure.details,
+    }

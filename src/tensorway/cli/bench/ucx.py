@@ -1,4 +1,3 @@
-import dataclasses
 import sys
 from typing import Annotated
 
@@ -40,7 +39,7 @@ def ucx(
       tensorway bench ucx --target 10.0.0.1:7412
     """
     from tensorway.bench import ucx as bench
-    from tensorway.bench.cache import Shape
+    from tensorway.bench.cache import SPEED_COLUMNS, Shape, cells, describe
 
     if listen is not None:
         if target is not None:
@@ -49,6 +48,8 @@ def ucx(
         bench.listen(address, lambda bound: print(f"tensorway bench target ready on {bound}", flush=True))
         return
     shapes, size = [Shape.parse(text) for text in batch or ("16x72KiB", "32x1MiB")], parse_size(data, name="--data")
+    if any(shape.pieces > 1 for shape in shapes):
+        raise UsageError("A write has one list of pieces. Write --batch as COUNTxSIZE, like 16x72KiB.")
     check_seconds(seconds, name="--seconds")
     if (largest := max(shapes, key=lambda shape: shape.size)).size > size:
         raise UsageError(f"A batch of {largest} is larger than --data, {format_size(size)}. Raise --data.")
@@ -62,21 +63,12 @@ def ucx(
                 figures.append(bench.measure(writer, shape, rounds=rounds, seconds=seconds, depth=depth))
 
     if as_json:
-        print_json([dataclasses.asdict(figure) for figure in figures])
+        print_json([describe(figure) for figure in figures])
     else:
-        rows = [
-            (
-                figure.batch,
-                ", ".join(figure.lanes),
-                f"{figure.gb_per_second:.2f}",
-                f"{figure.slowest_gb_per_second:.2f}-{figure.fastest_gb_per_second:.2f}",
-                f"{figure.p50_microseconds:,.1f}",
-                f"{figure.p99_microseconds:,.1f}",
-            )
-            for figure in figures
-        ]
-        print_table([("batch", "lanes", "GB/s", "range", "p50 us", "p99 us"), *rows], text_columns=2)
+        rows = [(figure.case, ", ".join(figure.details["lanes"]), *cells(figure)) for figure in figures]
+        print_table([("batch", "lanes", *SPEED_COLUMNS), *rows], text_columns=2)
     if record:
-        metrics = {f"{figure.batch.replace(' ', '')}_gb_per_second": figure.gb_per_second for figure in figures}
-        settings = {"data": size, "depth": depth, "workers": workers, "lanes": figures[0].lanes, "remote": bool(target)}
+        metrics = {f"{figure.case.replace(' ', '')}_gb_per_second": figure.median for figure in figures}
+        lanes = figures[0].details["lanes"]
+        settings = {"data": size, "depth": depth, "workers": workers, "lanes": lanes, "remote": bool(target)}
         record_figures("ucx", metrics, settings)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import starmap
 
-from tensorway.cache.client import Cache, encode_namespace
-from tensorway.cache.nodes import reach
-from tensorway.cache.raw_memory import at_address
-from tensorway.cache.results import Results, Status
+from tensorway.cache.client.cache import Cache, encode_namespace
+from tensorway.cache.client.raw_memory import at_address
+from tensorway.cache.client.results import Results, Status
+from tensorway.cache.client.routing import reach
 from tensorway.compat.eic import managed
 from tensorway.compat.eic.batches import IOBuffers, Value
 from tensorway.compat.eic.codes import Outcome, StatusCode, summarize
@@ -60,20 +60,27 @@ class Client:
             encode_namespace(cache_namespace(instance, flags.namespace))
             token = read_token(flags.token_file) if flags.token_file else None
             rdma = option.transport_type in (TransportType.TRANSPORT_RDMA, TransportType.TRANSPORT_GDR)
-            link = reach(
-                address, transport=flags.transport, timeout=flags.timeout_seconds, token=token, prefers_ucx=rdma
+            router = reach(
+                address,
+                transport=flags.transport,
+                timeout=flags.timeout_seconds,
+                write_once=flags.write_once,
+                replicas=flags.replicas,
+                token=token,
+                prefers_ucx=rdma,
+                may_remove=True,
             )
         except TensorwayError as error:
             self._log.write(logging.ERROR, f"init failed: {error}")
             return StatusCode.FAILED
-        self._disconnect = finalizer = weakref.finalize(self, link.close)
+        self._disconnect = finalizer = weakref.finalize(self, router.close)
         # At exit, an engine's daemon threads may still be in a call.
         finalizer.atexit = False
-        self._cache_for = lru_cache(lambda ns: Cache(link, cache_namespace(instance, ns)))
+        self._cache_for = lru_cache(lambda ns: Cache(router, cache_namespace(instance, ns)))
         self._default_ns = self._data_ns = flags.namespace
         self._log.write(
             logging.INFO,
-            f"connected to {address or 'the default address'} over {link.transport}: instance {instance!r}, "
+            f"connected to {address or 'the default address'} over {router.transport}: instance {instance!r}, "
             f"default namespace {flags.namespace!r}, timeout {flags.timeout_seconds:g} s",
         )
         return StatusCode.SUCCESS

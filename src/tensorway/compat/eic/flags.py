@@ -1,7 +1,7 @@
 """Reads the gflags file that `InitOption.flag_file` names."""
 
-import codecs
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensorway import settings
-from tensorway.cache.nodes import TRANSPORTS
+from tensorway.cache.client.routing import TRANSPORTS
+from tensorway.cache.messages import MAX_REPLICAS
 from tensorway.errors import UsageError
 from tensorway.units import MIB
 
@@ -18,8 +19,15 @@ MAX_INCLUDES = 64
 MAX_TIMEOUT_MS = 2**31 - 1
 
 _TIMEOUTS = ("eic_client_rpc_timeout_in_ms", "eic_client_kv_req_timeout_in_ms")
-_OURS = ("tensorway_namespace", "tensorway_transport", "tensorway_token_file")
+_OURS = (
+    "tensorway_namespace",
+    "tensorway_transport",
+    "tensorway_token_file",
+    "tensorway_write_once",
+    "tensorway_replicas",
+)
 _KNOWN = ("flagfile", *_TIMEOUTS, *_OURS)
+_TRUE, _FALSE = ("", "true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")
 
 # Editors and web pages turn "--" into a long dash, and straight quotes into curly ones.
 _LINE = re.compile(r"[-\u2013\u2014]*(?P<name>\w[\w.-]*)(?:\s*=|(?=\s)|$)(?P<value>.*)")
@@ -34,6 +42,8 @@ class Flags:
     namespace: str = ""
     transport: str = "auto"
     token_file: Path | None = None
+    write_once: bool = False
+    replicas: int = 1
     warnings: tuple[str, ...] = ()
 
 
@@ -59,12 +69,17 @@ def read_flags(path: str | os.PathLike[str] | None) -> Flags:
         return Flags()
     last = {flag.name: flag for flag in _read(settings.typed_path(os.fspath(path)), (), itertools.count(1))}
     timeouts = [_seconds(last[name]) for name in _TIMEOUTS if name in last]
-    namespace, transport, token = (last[name] if name in last and last[name].value else None for name in _OURS)
+    namespace, transport, token, _, replicas = (
+        last[name] if name in last and last[name].value else None for name in _OURS
+    )
+    write_once = "tensorway_write_once" in last and _boolean(last["tensorway_write_once"])
     return Flags(
         timeout_seconds=min(timeouts, default=Flags.timeout_seconds),
         namespace=namespace.value if namespace else Flags.namespace,
         transport=_transport(transport) if transport else Flags.transport,
         token_file=token.locate(token.value) if token else None,
+        write_once=write_once,
+        replicas=_replicas(replicas, write_once) if replicas else Flags.replicas,
         warnings=tuple(
             flag.explain(f"is unknown, and ignored. Tensorway's flags are --{', --'.join(_OURS)}.")
             for name, flag in last.items()
@@ -79,6 +94,23 @@ def _seconds(flag: _Flag) -> float:
             flag.explain(f"is {flag.value!r}. Write whole milliseconds, 1 to {MAX_TIMEOUT_MS}, such as 2000.")
         )
     return int(flag.value) / 1000
+
+
+def _boolean(flag: _Flag) -> bool:
+    """As gflags has it, where a flag with no value is true."""
+    if (value := flag.value.lower()) not in (*_TRUE, *_FALSE):
+        raise UsageError(flag.explain(f"is {flag.value!r}. Write true or false."))
+    return value in _TRUE
+
+
+def _replicas(flag: _Flag, write_once: bool) -> int:
+    if not re.fullmatch(r"\+?[0-9]{1,3}", flag.value) or not 1 <= int(flag.value) <= MAX_REPLICAS:
+        raise UsageError(flag.explain(f"is {flag.value!r}. Write a number from 1 to {MAX_REPLICAS}."))
+    if int(flag.value) > 1 and not write_once:
+        raise UsageError(
+            flag.explain("needs --tensorway_write_once, since a copy of a key that is overwritten goes stale.")
+        )
+    return int(flag.value)
 
 
 def _transport(flag: _Flag) -> str:
@@ -110,18 +142,10 @@ def _load(path: Path, including: tuple[_Flag, ...]) -> str:
     except OSError as error:
         raise UsageError(f"{subject} cannot be read ({error.strerror}). Correct the path.") from error
     # Bytes that do not decode are harmless in comments and in other programs' flags.
-    text = data.decode(_encoding(data), errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     if len(data) > MAX_FILE_BYTES or "\0" in text:
         raise UsageError(f"{subject} is not a text file of up to 1 MiB. Name a file of --name=value lines.")
     return text
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if data[:1] == b"\0":
-        return "utf-16-be"
-    return "utf-16-le" if data[1:2] == b"\0" else "utf-8"
 
 
 def _parse(path: Path, text: str) -> Iterator[_Flag]:
