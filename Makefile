@@ -6,16 +6,20 @@ CXX_FILES := $(shell find native tests -name '*.cpp' -o -name '*.h')
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test test-services test-engines test-faults test-install soak dist lint format bench bench-sync bench-shards bench-ucx test-arm clean
+.PHONY: run run-weights bench-weights test test-services test-engines test-faults test-install soak dist lint format bench bench-sync bench-shards bench-sequences bench-window bench-ucx test-arm clean
 
 run: $(VENV)/built ## Two processes share a model's KV. ARGS="--model NAME" picks another model.
 	@$(BIN)/python examples/prefix_reuse.py $(ARGS)
+
+run-weights: $(VENV)/built ## One process trains a model, and two others follow its weights.
+	@$(BIN)/python examples/live_weights.py $(ARGS)
 
 test: $(VENV)/built
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-services: $(VENV)/built build/ucx ## Needs root, and the servers that .ci/run installs. The tests start them.
 	tests/runs/install_emulator.sh
+	$(BIN)/python tests/release.py
 	$(BIN)/python -m pytest -m services --numprocesses 2 --dist loadfile $(ARGS)
 
 test-engines: ## Real vLLM, SGLang, LMCache and AIBrix: 4 GB and about half an hour. Needs iproute2.
@@ -52,22 +56,33 @@ bench: $(VENV)/built ## Needs root, micromamba, iproute2, rsync, and 10 GB of te
 	$(BIN)/python benchmarks/cache_under_load.py --record
 	$(BIN)/python benchmarks/fleet.py
 	$(BIN)/python benchmarks/node_at_rest.py
-	$(MAKE) bench-sync bench-shards
+	$(BIN)/python benchmarks/node_restart.py
+	$(BIN)/python benchmarks/shared_node.py
+	$(MAKE) bench-weights bench-sync bench-shards bench-sequences
 	$(BIN)/python benchmarks/ledger.py
+
+bench-weights: $(VENV)/built build/loaders ## The part of `make bench` that is beside gloo, rsync and the loaders of files.
+	PYTHONPATH=tests:build/loaders $(BIN)/python benchmarks/weights_beside_peers.py --record
 
 SYNC_BENCH := $(BIN)/python benchmarks/sync_beside_rsync.py
 bench-sync: $(VENV)/built build/rclone ## The part of `make bench` that is beside rsync and rclone.
-	PATH=$(CURDIR)/build/rclone/bin:$$PATH $(SYNC_BENCH) --record
-	$(SYNC_BENCH) --record --peers rsync --trees small --files 200000 --slow 0
-	$(SYNC_BENCH) --record --peers rsync --rounds 3 --data 256MiB --delay 1
-	$(SYNC_BENCH) --record --peers rsync --rounds 3 --data 256MiB --delay 20 --trees large small medium folders
+	PATH=$(CURDIR)/build/rclone/bin:$$PATH $(SYNC_BENCH) --record --peers rsync rclone typer
+	$(SYNC_BENCH) --record --peers rsync one_stream --rounds 3 --data 256MiB --delay 20
+	$(SYNC_BENCH) --record --peers one_stream --rounds 3 --data 512MiB --delay 80 --trees large
 	$(SYNC_BENCH) --traffic
 
 SHARDS_BENCH := PYTHONPATH=build/litdata $(BIN)/python benchmarks/shards_beside_peers.py --record
-bench-shards: $(VENV)/built build/litdata ## The part of `make bench` that is beside webdataset and LitData.
-	$(SHARDS_BENCH)
+bench-shards: $(VENV)/built build/litdata ## The part of `make bench` that is beside webdataset, LitData and datasets.
+	$(SHARDS_BENCH) --kinds 1KiB npy tensor 110KiB
 	$(SHARDS_BENCH) --rounds 3 --kinds 1KiB --refill
-	$(SHARDS_BENCH) --rounds 3 --kinds 1KiB --samples 200000 --peers litdata
+	$(SHARDS_BENCH) --rounds 3 --kinds 1KiB --workers 2 --peers
+	$(SHARDS_BENCH) --rounds 3 --kinds jsonl parquet --samples 100000
+
+bench-sequences: $(VENV)/built build/litdata ## The part of `make bench` for packed tokens.
+	PYTHONPATH=build/litdata $(BIN)/python benchmarks/sequences_beside_litdata.py --record
+
+bench-window: $(VENV)/built build/litdata ## What a shuffle with a window costs, and how good it is. Nothing is timed.
+	PYTHONPATH=build/litdata $(BIN)/python benchmarks/window_beside_streaming.py
 
 # ucx_perftest listens on every interface, so it gets a network of its own.
 bench-ucx: $(VENV)/built ## Needs iproute2.
@@ -86,6 +101,9 @@ clean:
 
 build/ucx:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge ucx=1.22
+
+build/loaders: benchmarks/weights_peers.txt $(VENV)/installed
+	rm -rf $@ && $(PIP) --no-deps --target $@ --requirement $<
 
 build/rclone:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge rclone=1.73

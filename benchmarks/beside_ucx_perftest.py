@@ -6,13 +6,14 @@ UCX_NET_DEVICES to choose the lane, and TENSORWAY_UCX_DIR to choose the UCX.
 
 import os
 import socket
-import statistics
 import subprocess
 import time
 from collections.abc import Callable
 
 from tensorway.bench import ucx as bench
 from tensorway.bench.cache import Shape
+from tensorway.bench.figure import Figure
+from tensorway.bench.timing import take_turns
 from tensorway.cli.common import print_table
 from tensorway.ucx import lanes, library
 from tensorway.units import KIB
@@ -63,15 +64,12 @@ def main() -> None:
         }
         if "sysv/memory" in writer.pool.lanes("target"):
             subjects["ucx_perftest, the batch into UCX's own memory"] = lambda: perftest(SHAPE.size, own_memory=True)
-        rounds = [[measure() for measure in subjects.values()] for _ in range(ROUNDS)]
+        figures = [Figure(str(SHAPE), name, speeds) for name, speeds in take_turns(subjects, ROUNDS).items()]
         writer.check()
         print(f"{library.load()}, over {', '.join(writer.pool.lanes('target'))}")
         rows = [("", "GB/s", "range", "write_many over it")]
-        for name, speeds in zip(subjects, zip(*rounds, strict=True), strict=True):
-            ratio = statistics.median(ours / speed for (ours, *_), speed in zip(rounds, speeds, strict=True))
-            rows.append(
-                (name, f"{statistics.median(speeds):.2f}", f"{min(speeds):.2f}-{max(speeds):.2f}", f"{ratio:.2f}")
-            )
+        for each in figures:
+            rows.append((each.subject, f"{each.median:.2f}", each.range(".2f"), f"{figures[0].over(each).median:.2f}"))
         print_table(rows)
 
         before = time.process_time()

@@ -5,6 +5,8 @@ It installs the peers into build/, which needs micromamba, and runs everything i
 
 import argparse
 import contextlib
+import functools
+import mmap
 import os
 import signal
 import subprocess
@@ -14,16 +16,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from cache_peers import chart, figures, subjects
-from cache_peers.figures import Figure
 from cache_peers.install import install
 from cache_peers.site import SWEEP_BYTES
 
 from tensorway import memfd
-from tensorway.bench.cache import Shape
+from tensorway.bench.cache import PAGED_SHAPES, WHOLE_SHAPES, Shape
+from tensorway.bench.figure import Figure
+from tensorway.bench.timing import fill_with_noise, take_turns
 from tensorway.cli.bench.record import record_figures
 from tensorway.units import KIB, MIB, parse_size
 
-SHAPES = (Shape(16, 72 * KIB), Shape(32, MIB), Shape(4, 32 * MIB), Shape(256, 4 * KIB), Shape(1, 4 * KIB))
+SHAPES = (*PAGED_SHAPES, *WHOLE_SHAPES, Shape(4, 32 * MIB), Shape(1, 4 * KIB))
+CHARTED = (*PAGED_SHAPES, *WHOLE_SHAPES[:2], Shape(1, 4 * KIB))
 KEPT = Path(__file__).resolve().parents[1] / "build" / "cache-beside-peers.json"
 
 
@@ -38,9 +42,9 @@ def measure(names: Sequence[str], shapes: Sequence[Shape], data_bytes: int, roun
                 run_round(Shape(16, MIB))
         for shape in shapes:
             print(f"timing {shape} ...", file=sys.stderr)
-            _, *timed = [{name: run_round(shape) for name, run_round in runners.items()} for _ in range(rounds + 1)]
+            timed = take_turns({name: functools.partial(run, shape) for name, run in runners.items()}, rounds)
             yield [
-                Figure.of(shape, name, call, [each[name][call] for each in timed])
+                figures.of_phases(shape, name, call, [each[call] for each in timed[name]])
                 for call in ("get", "put")
                 for name in names
             ]
@@ -49,13 +53,10 @@ def measure(names: Sequence[str], shapes: Sequence[Shape], data_bytes: int, roun
 @contextlib.contextmanager
 def make_buffers(data_bytes: int) -> Iterator[Path]:
     """The sources, the destinations and some zeros, which the subjects' processes share."""
-    # Of a prime length, so that neighbouring values differ.
-    pattern = os.urandom(4_194_301)
-    with os.fdopen(memfd.create("buffers"), "wb") as file:
-        while left := 2 * data_bytes - file.tell():
-            file.write(pattern[:left])
-        file.write(bytes(SWEEP_BYTES))
-        file.flush()
+    with os.fdopen(memfd.create("buffers"), "r+b") as file:
+        os.posix_fallocate(file.fileno(), 0, 2 * data_bytes + SWEEP_BYTES)
+        with mmap.mmap(file.fileno(), 2 * data_bytes) as memory:
+            fill_with_noise(memory)
         yield Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
 
 
@@ -72,9 +73,9 @@ def measure_in_own_network() -> list[Figure]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=Shape.parse, nargs="+", default=SHAPES, metavar="COUNTxSIZE")
-    parser.add_argument("--subject", nargs="+", choices=list(subjects.SUBJECTS), default=list(subjects.SUBJECTS))
+    parser.add_argument("--subject", nargs="+", choices=list(subjects.SUBJECTS), default=subjects.DEFAULT)
     parser.add_argument("--data", type=lambda text: parse_size(text, name="--data"), default="512MiB", metavar="SIZE")
-    parser.add_argument("--rounds", type=int, default=5, help="timed, after one to warm up")
+    parser.add_argument("--rounds", type=int, default=3, help="timed, after one to warm up")
     parser.add_argument("--record", action="store_true", help="keep the figures in the ledger")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the latest figures of each batch as SVG")
     parser.add_argument("--kept", action="store_true", help="measure nothing, and show the latest figures")
@@ -105,10 +106,10 @@ def main() -> None:
         figures.show(found := measure_in_own_network())
         figures.save(found, KEPT)
     if options.record:
-        metrics = {f"{each.batch} {each.subject} {each.call} GB/s": each.gb_per_second for each in found}
+        metrics = {f"{each.case} {each.subject} {each.operation} GB/s": each.median for each in found}
         record_figures("peers", metrics, {"batches": options.batch, "data": options.data})
     if options.chart:
-        options.chart.write_text(chart.draw(figures.load(KEPT), [str(shape) for shape in SHAPES]), encoding="utf-8")
+        options.chart.write_text(chart.draw(figures.load(KEPT), [str(shape) for shape in CHARTED]), encoding="utf-8")
 
 
 if __name__ == "__main__":

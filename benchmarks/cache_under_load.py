@@ -1,4 +1,4 @@
-"""Looks for cliffs in the cache: many clients, reads mixed with writes, values in pieces, many keys, and delay.
+"""Looks for cliffs in the cache: many clients, reads mixed with writes, many keys, and delay.
 
 Each client is a process that calls with random batches, without a pause. Loads of one kind take turns in each round,
 and each is compared with the first of them. `--case` and `--transport` run a part.
@@ -12,11 +12,9 @@ import functools
 import gc
 import mmap
 import multiprocessing
-import os
 import random
 import resource
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -31,7 +29,9 @@ import sync_delay
 
 import tensorway
 from tensorway import Status
-from tensorway.bench.cache import Shape
+from tensorway.bench.cache import SPEED_COLUMNS, Shape, cells
+from tensorway.bench.figure import Figure, percentiles
+from tensorway.bench.timing import fill_with_noise, take_turns
 from tensorway.cli.bench.record import record_figures
 from tensorway.cli.common import print_table
 from tensorway.units import KIB, MIB
@@ -50,7 +50,6 @@ class Load:
     transport: str = "shm"
     writes: float = 0  # the share of calls that are puts
     clients: int = 1
-    pieces: int = 1
     data_bytes: int = DATA_BYTES  # of the keys, before the spread. The node has a quarter more.
     spread: int = 1  # with 2, the cache is full and must evict
     delay_ms: float = 0
@@ -67,54 +66,49 @@ def both_calls(loads: Sequence[Load], transports: Sequence[str] = ("shm", "tcp")
 
 
 CASES = {
-    "clients": both_calls([Load(f"{count} at once", clients=count) for count in (1, 4, 32, 256)]),
+    "clients": both_calls([Load(f"{count} at once", clients=count) for count in (1, 32, 256)]),
     "mixed": [
-        [Load(f"{share:.0%} puts", shape, over, share, clients=4, spread=2) for share in (0, 0.1, 0.5, 0.9, 1)]
-        for shape in (PAGES, SMALL)
+        [Load(f"{share:.0%} puts", PAGES, over, share, clients=4, spread=2) for share in (0, 0.1, 0.5, 0.9)]
         for over in ("shm", "tcp")
-    ],
-    "pieces": [
-        kind
-        for shape in (PAGES, LARGE)
-        for kind in both_calls([Load("whole", shape), Load("64 pieces", shape, pieces=64)])
     ],
     "keys": both_calls([Load(f"{keys:,} keys", TINY, data_bytes=keys * 512) for keys in (1 << 17, 10 << 17)]),
     "delay": [
         [
-            Load(f"{ms} ms round trip", shape, "tcp", writes, data_bytes=64 * MIB, spread=1 + writes, delay_ms=ms)
+            Load("20 ms round trip", shape, "tcp", writes, data_bytes=64 * MIB, spread=1 + writes, delay_ms=20)
             for shape in (Shape(1, 4 * KIB), PAGES, SMALL, LARGE)
             for writes in (0, 1)
         ]
-        for ms in (1, 20)
     ],
 }
 
 
 class Tally(NamedTuple):
-    seconds: list[float]  # of each call
+    nanoseconds: list[int]  # of each call
     moved: int  # values
     missed: int
     failed: int
 
 
 class Work:
-    """A node that is filled with a load's batches. Pieces lie apart, as the layers of a paged cache do."""
+    """A node that is filled with a load's batches."""
 
     def __init__(self, load: Load, source: memoryview, stack: contextlib.ExitStack) -> None:
         self._load, size = load, load.shape.size
         count = load.data_bytes // size * load.spread
-        self.keys = [[f"load/{number}/{place}" for place in range(load.shape.values)] for number in range(count)]
-        self.sources = [source[at : at + size] for at in range(0, min(count, len(source) // size) * size, size)]
-        self.pieces = [self.cut(memory) for memory in self.sources]
+        # Few objects, since a forked client copies the page of each that it uses.
+        self.keys = [
+            " ".join(f"load/{number}/{place}" for place in range(load.shape.values)) for number in range(count)
+        ]
+        self.sources = [source[at : at + size] for at in range(0, min(count, len(source) // size, 512) * size, size)]
+        self.values = [self.cut(memory) for memory in self.sources]
         self.address = stack.enter_context(serving(load))
         with tensorway.connect(self.address, transport="shm") as cache:
             for number, keys in enumerate(self.keys):
-                cache.put(keys, self.pieces[number % len(self.pieces)])
+                cache.put(keys.split(), self.values[number % len(self.values)])
 
     def cut(self, memory: memoryview) -> list[Any]:
-        values, size = self._load.shape.values, self._load.shape.value_bytes // self._load.pieces
-        pieces = [memory[at : at + size] for at in range(0, len(memory), size)]
-        return pieces if self._load.pieces == 1 else [pieces[place::values] for place in range(values)]
+        size = self._load.shape.value_bytes
+        return [memory[at : at + size] for at in range(0, len(memory), size)]
 
 
 @contextlib.contextmanager
@@ -148,20 +142,20 @@ def be_client(load: Load, work: Work, boss: Connection) -> None:
         while True:
             starts_at, ends_at = boss.recv()
             time.sleep(max(starts_at - time.monotonic(), 0))
-            seconds: list[float] = []
+            times: list[int] = []
             counts: collections.Counter[Status] = collections.Counter()
-            while not seconds or time.monotonic() < ends_at:
+            while not times or time.monotonic() < ends_at:
                 number, is_put = chance.randrange(len(work.keys)), chance.random() < load.writes
-                keys, slot = work.keys[number], number % len(work.sources)
-                started = time.perf_counter()
-                results = cache.put(keys, work.pieces[slot]) if is_put else cache.get_into(keys, targets)
-                seconds.append(time.perf_counter() - started)
+                keys, slot = work.keys[number].split(), number % len(work.sources)
+                started = time.perf_counter_ns()
+                results = cache.put(keys, work.values[slot]) if is_put else cache.get_into(keys, targets)
+                times.append(time.perf_counter_ns() - started)
                 counts.update({Status.OK: len(keys)} if results.ok else results)
-                is_checked = not is_put and results.ok and len(seconds) % CHECK_EVERY == 1
+                is_checked = not is_put and results.ok and len(times) % CHECK_EVERY == 1
                 if is_checked and not are_equal(destination, work.sources[slot]):
                     raise SystemExit("The cache returned other bytes than were put.")
             moved, missed = counts.pop(Status.OK, 0), counts.pop(Status.MISS, 0)
-            boss.send((time.monotonic(), Tally(seconds, moved, missed, counts.total())))
+            boss.send((time.monotonic(), Tally(times, moved, missed, counts.total())))
 
 
 def are_equal(one: memoryview, other: memoryview) -> bool:
@@ -171,9 +165,7 @@ def are_equal(one: memoryview, other: memoryview) -> bool:
 
 class Clients:
     def __init__(self, load: Load, work: Work, stack: contextlib.ExitStack) -> None:
-        self.load = load
-        self.speeds: list[float] = []
-        self.tallies: list[Tally] = []
+        self._load = load
         self._lines = []
         context = multiprocessing.get_context("fork")
         for _ in range(load.clients):
@@ -186,36 +178,37 @@ class Clients:
             self._lines.append(stack.enter_context(near))
             near.recv()
 
-    def run_round(self, seconds: float, *, timed: bool) -> None:
-        """The time runs from their common start until the last call of the last has returned."""
+    def run_round(self, seconds: float) -> tuple[float, Sequence[Tally]]:
+        """GB/s, from their common start until the last call of the last has returned, and their tallies."""
         starts_at = time.monotonic() + 0.01 + 0.001 * len(self._lines)
         for line in self._lines:
             line.send((starts_at, starts_at + seconds))
         ends, tallies = zip(*(line.recv() for line in self._lines), strict=True)
-        if timed:
-            moved = sum(tally.moved for tally in tallies) * self.load.shape.value_bytes
-            self.speeds.append(moved / (max(ends) - starts_at) / 1e9)
-            self.tallies += tallies
-
-    def row(self, first: "Clients") -> list[str]:
-        load, times = self.load, sorted(seconds for tally in self.tallies for seconds in tally.seconds)
-        p50, p99 = (times[int(share * len(times))] for share in (0.5, 0.99))
-        ratio = statistics.median(ours / theirs for ours, theirs in zip(self.speeds, first.speeds, strict=True))
-        return [
-            str(load.shape),
-            load.transport,
-            load.call,
-            load.label,
-            f"{statistics.median(self.speeds):#.3g}",
-            f"{min(self.speeds):#.3g}-{max(self.speeds):#.3g}",
-            f"{p50 * 1000 / load.delay_ms:.1f} round trips" if load.delay_ms else f"{ratio:.2f} of the first",
-            *(f"{seconds * 1e6:,.0f}" for seconds in (p50, p99, times[-1])),
-            f"{sum(tally.missed for tally in self.tallies) / (len(times) * load.shape.values):.0%}",
-            f"{sum(tally.failed for tally in self.tallies):,}",
-        ]
+        moved = sum(tally.moved for tally in tallies) * self._load.shape.value_bytes
+        return moved / (max(ends) - starts_at) / 1e9, tallies
 
 
-def measure(loads: Sequence[Load], source: memoryview, rounds: int, seconds: float) -> list[Clients]:
+def figure_of(load: Load, rounds: Sequence[tuple[float, Sequence[Tally]]]) -> Figure:
+    tallies = [tally for _, each in rounds for tally in each]
+    times = [each for tally in tallies for each in tally.nanoseconds]
+    details = percentiles(times) | {
+        "max_microseconds": max(times) / 1000,
+        "missed": sum(tally.missed for tally in tallies) / (len(times) * load.shape.values),
+        "failed": sum(tally.failed for tally in tallies),
+    }
+    return Figure(str(load.shape), load.label, [speed for speed, _ in rounds], load.call, details)
+
+
+def row(load: Load, figure: Figure, first: Figure) -> list[str]:
+    if load.delay_ms:
+        compared = f"{figure.details['p50_microseconds'] / 1000 / load.delay_ms:.1f} round trips"
+    else:
+        compared = f"{figure.over(first).median:.2f} of the first"
+    more = (cell.format_map(figure.details) for cell in ("{max_microseconds:,.0f}", "{missed:.0%}", "{failed:,}"))
+    return [figure.case, load.transport, figure.operation, figure.subject, *cells(figure), *more, compared]
+
+
+def measure(loads: Sequence[Load], source: memoryview, rounds: int, seconds: float) -> list[Figure]:
     with contextlib.ExitStack() as stack:
         if loads[0].delay_ms:
             stack.enter_context(sync_delay.delayed_link(loads[0].delay_ms / 1000))
@@ -224,11 +217,9 @@ def measure(loads: Sequence[Load], source: memoryview, rounds: int, seconds: flo
         # Or each client's collector would copy all of this process's pages.
         gc.freeze()
         stack.callback(gc.unfreeze)
-        groups = [Clients(load, work, stack) for load, work in zip(loads, works, strict=True)]
-        for number in range(rounds + 1):
-            for group in groups:
-                group.run_round(seconds, timed=number > 0)
-        return groups
+        groups = {load: Clients(load, work, stack) for load, work in zip(loads, works, strict=True)}
+        timed = take_turns({load: functools.partial(each.run_round, seconds) for load, each in groups.items()}, rounds)
+        return [figure_of(load, each) for load, each in timed.items()]
 
 
 def main() -> None:
@@ -236,7 +227,7 @@ def main() -> None:
     parser.add_argument("--case", nargs="+", choices=list(CASES), default=list(CASES), help="delay needs root")
     parser.add_argument("--transport", nargs="+", choices=["shm", "tcp"], default=["shm", "tcp"])
     parser.add_argument("--rounds", type=int, default=3, help="timed, after one to warm up")
-    parser.add_argument("--seconds", type=float, default=0.4, help="the length of a round")
+    parser.add_argument("--seconds", type=float, default=0.3, help="the length of a round")
     parser.add_argument("--record", action="store_true", help="keep the figures in the ledger")
     options = parser.parse_args()
     if options.rounds < 1 or options.seconds <= 0:
@@ -248,18 +239,19 @@ def main() -> None:
     # This process holds three descriptors for each client.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
-    source, pattern = mmap.mmap(-1, DATA_BYTES), os.urandom(4_194_301)
-    while left := DATA_BYTES - source.tell():
-        source.write(pattern[:left])
+    # Otherwise each forked client would pay, on the clock, for its first touch of each small page.
+    source = mmap.mmap(-1, DATA_BYTES, mmap.MAP_PRIVATE)
+    source.madvise(mmap.MADV_HUGEPAGE)
+    fill_with_noise(source)
     for case in options.case:
-        rows = [["batch", "over", "call", case, "GB/s", "range", "", "p50 us", "p99 us", "max us", "missed", "failed"]]
+        rows = [["batch", "over", "call", case, *SPEED_COLUMNS, "max us", "missed", "failed", ""]]
         metrics = {}
         for loads in CASES[case]:
             if loads[0].transport in options.transport:
-                groups = measure(loads, memoryview(source), options.rounds, options.seconds)
-                for group in groups:
-                    rows.append(row := group.row(groups[0]))
-                    metrics[f"{' '.join(row[:4])} GB/s"] = statistics.median(group.speeds)
+                figures = measure(loads, memoryview(source), options.rounds, options.seconds)
+                for load, figure in zip(loads, figures, strict=True):
+                    rows.append(row(load, figure, figures[0]))
+                    metrics[f"{' '.join(rows[-1][:4])} GB/s"] = figure.median
         print_table(rows, text_columns=4)
         print(flush=True)
         if options.record and metrics:

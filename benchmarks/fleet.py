@@ -15,8 +15,8 @@ from pathlib import Path
 import tensorway
 from tensorway import _native
 from tensorway.bench import trace
-from tensorway.bench.cache import DEFAULT_SHAPES, Batch, Shape, Tensorway, Workspace, measure
-from tensorway.cache.disk import VALUES_NAME
+from tensorway.bench.cache import WHOLE_SHAPES, Batch, Shape, Tensorway, Workspace, check, measure, wipe
+from tensorway.cache.server.disk import VALUES_NAME
 from tensorway.cli.bench.cache import print_figures
 from tensorway.units import GIB, KIB, MIB
 
@@ -31,8 +31,8 @@ def three_nodes(rounds: int) -> None:
             cache = tensorway.connect(",".join(node.address for node in nodes), transport="tcp", timeout=30)
             subjects.append(Tensorway(stack.enter_context(cache)))
             subjects[-1].name = name
-        workspace = Workspace(DATA_BYTES)
-        figures = [each for shape in DEFAULT_SHAPES[:3] for each in measure(subjects, shape, workspace, rounds=rounds)]
+        workspace = Workspace.of_size(DATA_BYTES)
+        figures = [each for shape in WHOLE_SHAPES for each in measure(subjects, shape, workspace, rounds=rounds)]
     print_figures(figures, ["one"])
 
 
@@ -43,11 +43,11 @@ def placement() -> None:
     for number in range(1000):
         keys = [f"{number}/{place}" for place in range(128)]
         started = time.perf_counter()
-        _native.Batch(b"", keys).split(placed, 0, False)
+        _native.Batch(b"", keys).by_owner(placed)
         times.append(time.perf_counter() - started)
     for number in range(50):
-        for part in _native.Batch(b"", [f"key/{number}/{place}" for place in range(100_000)]).split(placed, 0, False):
-            counts[part.owner] += len(part)
+        for part in _native.Batch(b"", [f"key/{number}/{place}" for place in range(100_000)]).by_owner(placed):
+            counts[part.member] += len(part)
     per_weight = sum(counts) / sum(weight for _, weight in members)
     shares = [count / (weight * per_weight) for count, (_, weight) in zip(counts, members, strict=True)]
     print(f"128 keys among 1,000 members: {statistics.median(times) * 1000:.2f} ms")
@@ -77,19 +77,19 @@ def node_with_disk(folder: Path, memory_bytes: int, disk_bytes: int) -> Iterator
 
 def disk_hits(folder: Path, rounds: int) -> None:
     """The reads go round in one order, so each value has left memory again before its turn."""
-    batches = Workspace(GIB).batches(Shape(32, MIB))
+    batches = Workspace.of_size(GIB).batches(Shape(32, MIB))
     with (
         node_with_disk(folder, 64 * MIB, 2 * GIB) as (address, disk),
         tensorway.connect(address, timeout=60) as cache,
         (disk / VALUES_NAME).open("rb", buffering=0) as file,
     ):
-        for number, batch in enumerate(batches):
-            batch.keys[:] = (f"{number}/{place}" for place in range(32))
+        for batch in batches:
             Tensorway(cache).put(batch)
             while cache.stats()["disk"]["pending_bytes"]:
                 time.sleep(0.01)
 
         def read_plainly(number: int, batch: Batch) -> None:
+            assert isinstance(batch.destinations, list)
             for place, destination in enumerate(batch.destinations):
                 os.preadv(file.fileno(), [destination], (number * 32 + place) * MIB)
 
@@ -99,9 +99,10 @@ def disk_hits(folder: Path, rounds: int) -> None:
         readers = {"plain": read_plainly, "cache": read_from_cache}
         for state in ("warm", "cold"):
             speeds: dict[str, list[float]] = {name: [] for name in readers}
-            for _ in range(rounds + 1):
+            for is_timed in [False] + [True] * rounds:
                 hits = cache.stats()["disk_hits"]
                 for name, read in readers.items():
+                    wipe(batches)
                     os.fdatasync(file.fileno())
                     if state == "cold":
                         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -109,19 +110,16 @@ def disk_hits(folder: Path, rounds: int) -> None:
                     for number, batch in enumerate(batches):
                         read(number, batch)
                     speeds[name].append(GIB / (time.perf_counter_ns() - started))
-                _check(batches, cache.stats()["disk_hits"] - hits)
+                check(Tensorway(cache), batches)
+                # At first, the last values that were put are still on their way to the disk.
+                if is_timed and (hits := cache.stats()["disk_hits"] - hits) < 32 * len(batches):
+                    sys.exit(f"Only {hits} of {32 * len(batches)} values came from disk, so the figures mean nothing.")
             ratios = [ours / plain for plain, ours in zip(speeds["plain"][1:], speeds["cache"][1:], strict=True)]
             plain, ours = (statistics.median(speeds[name][1:]) for name in readers)
             print(
                 f"page cache {state}: plain reads {plain:.2f} GB/s, disk hits {ours:.2f} GB/s, "
                 f"{statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})"
             )
-
-
-def _check(batches: Sequence[Batch], disk_hits: int) -> None:
-    pairs = [pair for batch in batches for pair in zip(batch.sources, batch.destinations, strict=True)]
-    if disk_hits < len(pairs) or any(bytes(source) != bytes(destination) for source, destination in pairs):
-        sys.exit("The values did not all come whole from disk, so the figures mean nothing.")
 
 
 def trace_on_disk(path: Path, folder: Path, capacities: Sequence[int]) -> None:
@@ -145,7 +143,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["nodes", "placement", "disk"])
     parser.add_argument("--dir", type=Path, default=Path("/var/tmp"), help="a folder on the disk to measure")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--trace", type=Path, help="instead, replay this trace")
     parser.add_argument("--blocks", type=int, nargs="+", default=[10_000, 50_000])
     arguments = parser.parse_args()

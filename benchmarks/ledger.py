@@ -1,9 +1,9 @@
 """Times `runs list` and `runs check` as the ledger grows, and `runs import` as its file grows."""
 
 import argparse
+import functools
 import os
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from tensorway.bench.figure import Figure
+from tensorway.bench.timing import take_turns
 from tensorway.cli.common import print_table
 from tensorway.units import MIB
 
@@ -71,16 +73,16 @@ def queries(folder: Path, urls: list[str]) -> None:
     for name, (small, large) in zip(["import of that CSV", "its peak MiB"], zip(*imported, strict=True), strict=True):
         rows.append([name, f"{small:.2f}", f"{large:.2f}", f"{large / small:.2f}"])
     for arguments in (["list"], ["list", "--model", "llama"], ["check"]):
-        rounds = [[command(ledger, *arguments)[0] for ledger in ledgers] for _ in range(ROUNDS)]
-        small, large = map(statistics.median, zip(*rounds, strict=True))
-        rows.append([" ".join(arguments), f"{small:.2f}", f"{large:.2f}", f"{large / small:.2f}"])
+        timed = take_turns({each: functools.partial(command, each, *arguments) for each in ledgers}, ROUNDS)
+        few, many = (Figure(arguments[0], str(each), [seconds for seconds, _ in timed[each]]) for each in ledgers)
+        rows.append([" ".join(arguments), f"{few.median:.2f}", f"{many.median:.2f}", f"{many.over(few).median:.2f}"])
     print_table(rows)
 
 
 def imports(folder: Path) -> None:
     ledger, file = registered(folder / "imports.sqlite"), folder / "input"
     rows = [["console log", "s", "MB/s", "peak MiB"]]
-    for size in (100 * MIB, 1000 * MIB):
+    for size in (50 * MIB, 500 * MIB):
         seconds, peak = time_import(ledger, file, console_lines, size)
         megabytes = file.stat().st_size / 1e6
         rows.append([f"{megabytes:,.0f} MB", f"{seconds:.1f}", f"{megabytes / seconds:.0f}", f"{peak:.0f}"])

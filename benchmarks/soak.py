@@ -92,7 +92,7 @@ def come_and_go(site: Site) -> None:
 def sync_once(site: Site, name: str) -> None:
     source = site.folder / name
     source.mkdir(exist_ok=True)
-    (source / f"part-{random.randrange(8)}").write_bytes(NOISE[random.randrange(len(NOISE)) :])
+    (source / f"part-{random.randrange(8)}").write_bytes(memoryview(NOISE)[random.randrange(len(NOISE)) :])
     sync_dir(source, f"tw://{site.address}{site.folder}/served/{name}", delete=True, fsync=False, timeout=60)
 
 

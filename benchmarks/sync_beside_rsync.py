@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import os
 import shutil
 import tempfile
@@ -21,6 +22,8 @@ _TREES = {
     "medium": "1,000 files of 256 KiB, then the same with 1%% of each edited",
     "folders": "5,000 folders with one small file each, then the same unchanged",
 }
+# Tensorway itself, without one of its parts. A "--" is enough to send a command line through Typer.
+_VARIANTS = {"one_stream": ["--streams=1"], "typer": ["--"]}
 
 
 def make(tree: str, folder: Path, arguments: argparse.Namespace) -> bench.Workload:
@@ -41,18 +44,18 @@ def speed(subjects: list[bench.Subject], top: Path, arguments: argparse.Namespac
         shutil.rmtree(workload.source)
     print(f"Sync, with {f'a round trip of {arguments.delay:g} ms' if arguments.delay else 'no added delay'}:")
     print_figures(figures)
-    if any(figure.rounds < arguments.rounds for figure in figures):
+    if any(len(figure.rounds) < arguments.rounds for figure in figures):
         print("A row of one round was too slow to repeat (see --slow), and had no round to warm up.")
     if arguments.record:
-        ours = {figure.workload: figure.seconds for figure in figures if figure.subject == bench.Tensorway.name}
+        ours = {figure.case: figure.median for figure in figures if figure.subject == bench.Tensorway.name}
         metrics = {}
         for figure in figures:
-            name = f"{figure.workload}_{figure.subject}"
-            metrics[f"{name}_seconds"] = figure.seconds
-            metrics[f"{name}_cpu_seconds"] = figure.cpu_seconds
-            metrics[f"{name}_peak_bytes"] = max(figure.sender_peak_bytes, figure.server_peak_bytes)
-            if figure.subject in PEERS:
-                metrics[f"{figure.workload}_times_{figure.subject}"] = figure.seconds / ours[figure.workload]
+            name = f"{figure.case}_{figure.subject}"
+            metrics[f"{name}_seconds"] = figure.median
+            metrics[f"{name}_cpu_seconds"] = figure.details["cpu_seconds"]
+            metrics[f"{name}_peak_bytes"] = max(figure.details[f"{end}_peak_bytes"] for end in ("sender", "server"))
+            if figure.subject != bench.Tensorway.name:
+                metrics[f"{figure.case}_times_{figure.subject}"] = figure.median / ours[figure.case]
         shape = ("trees", "peers", "data", "files", "delay", "dir")
         record_figures("sync-peers", metrics, {name: getattr(arguments, name) for name in shape})
 
@@ -80,9 +83,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     trees = "; ".join(f"{name}: {meaning}" for name, meaning in _TREES.items())
     parser.add_argument("--trees", nargs="+", choices=_TREES, default=["large", "small"], help=trees)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--peers", nargs="*", choices=[*PEERS, *_VARIANTS], default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--slow", type=float, default=10, metavar="SECONDS", help="a copy that takes longer runs once")
+    parser.add_argument("--slow", type=float, default=5, metavar="SECONDS", help="a copy that takes longer runs once")
     parser.add_argument("--data", type=parse_size, default=GIB, metavar="SIZE")
     parser.add_argument("--files", type=int, default=20_000)
     parser.add_argument("--delay", type=float, default=0, metavar="MS", help="a round trip; needs root")
@@ -110,7 +113,12 @@ def main() -> None:
         elif arguments.memory or arguments.million:
             memory(tensorway, top, million=arguments.million)
         else:
-            peers = [stack.enter_context(PEERS[name](top, *addresses)) for name in arguments.peers]
+            peers = [
+                stack.enter_context(PEERS[name](top, *addresses))
+                if name in PEERS
+                else dataclasses.replace(tensorway, name=name, flags=_VARIANTS[name])
+                for name in arguments.peers
+            ]
             speed([tensorway, *peers], top, arguments)
 
 

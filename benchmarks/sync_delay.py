@@ -14,12 +14,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 NEAR, FAR = "192.0.2.1", "192.0.2.2"
 
 _TUNSETIFF = 0x400454CA
 _IFF_TUN, _IFF_NO_PI = 0x0001, 0x1000
 _MTU = 65_000
+_RECEIVE_BUFFERS = Path("/proc/sys/net/ipv4/tcp_rmem")  # each namespace has its own
 _INSIDE = "SYNC_BENCHMARK_NAMESPACE"
 
 
@@ -35,6 +37,10 @@ def delayed_link(round_trip_seconds: float) -> Iterator[None]:
     fcntl.ioctl(device, _TUNSETIFF, struct.pack("16sH22x", b"delay", _IFF_TUN | _IFF_NO_PI))
     steps = f"link set lo up\naddr add {NEAR} peer {FAR} dev delay\nlink set delay up mtu {_MTU} txqueuelen 10000\n"
     subprocess.run(["ip", "-batch", "-"], input=steps, text=True, check=True)
+    # The default buffer holds two packets of this size, from which a window takes seconds to grow. This holds as many
+    # as a sender starts with. The limit stays.
+    least, _, most = _RECEIVE_BUFFERS.read_text().split()
+    _RECEIVE_BUFFERS.write_text(f"{least} {16 * _MTU} {most}")
     relay = multiprocessing.get_context("fork").Process(
         target=_reflect, args=(device, round_trip_seconds / 2), daemon=True
     )

@@ -19,6 +19,7 @@ PREFIX_TOKENS = 2048
 QUESTION_TOKENS = 16
 # Short rounds, so that the two sides of each meet the same speed of the machine.
 BATCH, PROMPT_TOKENS, REPLY_TOKENS = 2, 256, 8
+CPU_ROUNDS = 12
 
 
 def tokens(count: int) -> list[int]:
@@ -70,8 +71,11 @@ def throughput(engine: Any, rounds: int) -> None:
     print(f"  with it                {spread(rates[1], '.0f')}")
     error = statistics.stdev(costs) / rounds**0.5
     print(f"  cost                   {spread(costs, '.1%')}; mean {statistics.mean(costs):.1%}, error {error:.1%}")
-    spent, seconds = engine.seconds_in_connector([tokens(PROMPT_TOKENS) for _ in range(BATCH)], tokens=REPLY_TOKENS)
-    print(f"In one more round of {seconds:.2f} s, its calls and threads took {spent * 1000:.0f} ms of CPU time.")
+    # Several, since the engine reads all its weights again only every few seconds.
+    batches = [[tokens(PROMPT_TOKENS) for _ in range(BATCH)] for _ in range(CPU_ROUNDS)]
+    ours, whole = zip(*(engine.seconds_in_connector(each, tokens=REPLY_TOKENS) for each in batches), strict=True)
+    share = f"{sum(ours) * 1000:.0f} ms of the engine's {sum(whole):.1f} s of CPU time, or {sum(ours) / sum(whole):.2%}"
+    print(f"In {CPU_ROUNDS} more rounds, its calls and threads took {share}.")
 
 
 def main() -> None:

@@ -19,6 +19,10 @@ jobs:
     steps:
       - run: apt-get update && apt-get install --yes --no-install-recommends bzip2 ca-certificates g++ git make python3-dev python3-venv
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # tests/release.py builds the first release from the history.
+      # In a container, the checkout belongs to another user.
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - uses: mamba-org/setup-micromamba@v2
         with:
           micromamba-binary-path: /usr/local/bin/micromamba

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from cache_peers.figures import Figure
+from tensorway.bench.figure import Figure
 
 _GROUPS = {
     "Shared memory": {"tensorway-shm": "Tensorway", "mooncake-shm": "Mooncake", "yuanrong-shm": "openYuanrong"},
@@ -14,12 +14,12 @@ _GROUPS = {
     },
 }
 _COLOURS = {True: {"get": "#0b5cad", "put": "#7db4ea"}, False: {"get": "#59636e", "put": "#b7bfc7"}}
-_LABELS, _PANEL, _BAR, _ROW, _HEADING, _TOP = 150, 146, 100, 30, 26, 50
+_LABELS, _PANEL, _BAR, _ROW, _HEADING, _TOP = 140, 118, 78, 30, 26, 50
 
 
 def draw(figures: Sequence[Figure], batches: Sequence[str]) -> str:
     """A batch of one value is drawn as its median time, and the others as speeds."""
-    found = {(figure.batch, figure.subject, figure.call): figure for figure in figures}
+    found = {(figure.case, figure.subject, figure.operation): figure for figure in figures}
     subjects = [subject for group in _GROUPS.values() for subject in group]
     if missing := [batch for batch in batches if any((batch, subject, "get") not in found for subject in subjects)]:
         raise SystemExit(f"The chart needs every subject on {', '.join(missing)} too. Measure those first.")
@@ -27,8 +27,8 @@ def draw(figures: Sequence[Figure], batches: Sequence[str]) -> str:
     parts, y = [], _TOP
     for column, batch in enumerate(batches):
         x = _LABELS + column * _PANEL
-        unit = "µs, less is better" if _is_single(batch) else "GB/s"
-        parts += [_text(x, 22, batch.replace(" x ", " &#215; "), bold=True), _text(x, 38, unit, size=11)]
+        unit = "µs, less is better" if _is_single(batch) else "GB/s, paged" if batch.count("x") > 1 else "GB/s"
+        parts += [_text(x, 22, batch.replace(" x ", " &#215; "), size=12, bold=True), _text(x, 38, unit, size=11)]
     for x, call in ((12, "get"), (66, "put")):
         parts += [_bar(x, 13, 12, _COLOURS[False][call]), _text(x + 17, 22, call)]
     for title, group in _GROUPS.items():
@@ -62,14 +62,14 @@ def _is_single(batch: str) -> bool:
 
 
 def _value(figure: Figure) -> float:
-    return figure.p50_microseconds if _is_single(figure.batch) else figure.gb_per_second
+    return float(figure.details["p50_microseconds"]) if _is_single(figure.case) else figure.median
 
 
 def _bars(x: int, y: int, pair: Sequence[Figure], largest: float) -> Iterator[str]:
     for number, figure in enumerate(pair):
         value, top = _value(figure), y + 12 * number
         length = max(value / largest * _BAR, 1)
-        yield _bar(x, top, length, _COLOURS[figure.subject.startswith("tensorway")][figure.call])
+        yield _bar(x, top, length, _COLOURS[figure.subject.startswith("tensorway")][figure.operation])
         yield _text(x + length + 4, top + 9, f"{value:.{0 if value >= 100 else 1 if value >= 1 else 2}f}", size=10)
 
 

@@ -6,9 +6,11 @@ import os
 import sys
 from collections.abc import Sequence
 
+import numpy as np
+
 from cache_peers.install import MOONCAKE, PROGRAMS
 from cache_peers.site import Site, free_port, listens
-from tensorway.bench.cache import Batch
+from tensorway.bench.cache import Batch, Paged
 from tensorway.units import MIB
 
 _SETTINGS = {
@@ -43,10 +45,16 @@ class Mooncake:
         _check([self._store.register_buffer(ctypes.addressof(ctypes.c_char.from_buffer(site.buffers)), size)])
 
     def put(self, batch: Batch) -> None:
-        _check(self._store.batch_put_from(batch.keys, *_places(batch, batch.source_address)))
+        if isinstance(batch.sources, Paged):
+            _check(self._store.batch_put_from_multi_buffers(batch.keys, *_pieces(batch.sources)))
+        else:
+            _check(self._store.batch_put_from(batch.keys, *_places(batch, batch.source_address)))
 
     def get(self, batch: Batch) -> None:
-        _check(self._store.batch_get_into(batch.keys, *_places(batch, batch.destination_address)))
+        if isinstance(batch.destinations, Paged):
+            _check(self._store.batch_get_into_multi_buffers(batch.keys, *_pieces(batch.destinations)))
+        else:
+            _check(self._store.batch_get_into(batch.keys, *_places(batch, batch.destination_address)))
 
     def end_round(self, batches: Sequence[Batch]) -> None:
         # A get leases its keys for seconds, during which they could not be evicted.
@@ -68,6 +76,13 @@ def _start_servers(site: Site) -> tuple[str, str]:
 def _places(batch: Batch, start: int) -> tuple[list[int], list[int]]:
     size = batch.size // len(batch.keys)
     return list(range(start, start + batch.size, size)), [size] * len(batch.keys)
+
+
+def _pieces(values: Paged) -> tuple[list[list[int]], list[list[int]]]:
+    array, _, ids = values
+    pieces, _, size = array.shape
+    addresses = array.ctypes.data + np.add.outer(np.array(ids) * size, np.arange(pieces) * array.strides[0])
+    return addresses.tolist(), [[size] * pieces] * len(ids)
 
 
 def _check(codes: list[int]) -> None:

@@ -4,7 +4,7 @@ The peers' libraries clash in one process, and this way a subject's CPU time and
 """
 
 import contextlib
-import ctypes
+import functools
 import gc
 import multiprocessing
 import os
@@ -24,15 +24,15 @@ from cache_peers.mooncake import Mooncake
 from cache_peers.site import SWEEP_BYTES, Site
 from cache_peers.valkey import BareValkey, Valkey
 from cache_peers.yuanrong import Yuanrong
-from tensorway.bench.cache import Batch, Memcpy, Shape, Subject, Tensorway
+from tensorway.bench.cache import Batch, Memcpy, MemcpyOnAllCores, Shape, Subject, Tensorway, Workspace, check, wipe
+from tensorway.bench.timing import time_each
 from tensorway.units import KIB
 
-# Beyond these, a round of the slowest peer takes many seconds. The batches are then spread over the buffers.
+# Small batches stop at these, and are spread over the buffers.
 _MAX_BATCHES, _MAX_VALUES = 1024, 16384
+# A slow subject gets as many batches as it can put and get in about this time.
+_ROUND_SECONDS = 0.5
 _ANSWER_SECONDS = 300
-
-_memcmp = ctypes.CDLL(None).memcmp
-_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 def _tensorway(site: Site, transport: str) -> Subject:
@@ -42,6 +42,7 @@ def _tensorway(site: Site, transport: str) -> Subject:
 
 SUBJECTS: dict[str, Callable[[Site], Subject]] = {
     "memcpy": lambda site: Memcpy(),
+    "memcpy-all": lambda site: MemcpyOnAllCores(),
     "round-trip": RoundTrip,
     "tensorway-shm": lambda site: _tensorway(site, "shm"),
     "mooncake-shm": lambda site: Mooncake(site, shared_memory=True),
@@ -53,8 +54,10 @@ SUBJECTS: dict[str, Callable[[Site], Subject]] = {
     "valkey-bare-tcp": BareValkey,
     "stream-tcp": Stream,
 }
+# To keep a run short: one is slower than its warm self, and the other only explains the time of a single put.
+DEFAULT = [name for name in SUBJECTS if name not in ("valkey-tcp", "round-trip")]
 # These are not caches.
-BOUNDS = ("memcpy", "round-trip", "stream-tcp")
+BOUNDS = ("memcpy", "memcpy-all", "round-trip", "stream-tcp")
 # At rest it takes a tenth of a core, at a high priority, which the other subjects would pay for.
 _STOPPED_BETWEEN_TURNS = "yuanrong-shm"
 
@@ -109,49 +112,35 @@ def _be_client(name: str, buffers: Path, folder: Path, orders: Connection) -> No
     site = Site.sharing(buffers, folder)
     with site.at_end, contextlib.suppress(EOFError):
         subject = SUBJECTS[name](site)
+        count_for = functools.cache(lambda shape: _count_batches(subject, site, shape))
         while True:
-            orders.send(_run_round(subject, site, orders.recv()))
+            shape = orders.recv()
+            orders.send(_run_round(subject, site, Workspace(site.buffers).batches(shape, most=count_for(shape))))
     # The peers' clients would wait for their servers at exit.
     os._exit(0)
 
 
-def _run_round(subject: Subject, site: Site, shape: Shape) -> dict[str, Phase]:
-    batches = _make_batches(site, shape)
-    for batch in batches:
-        ctypes.memset(batch.destination_address, 0, batch.size)
+def _count_batches(subject: Subject, site: Site, shape: Shape) -> int:
+    trial = Workspace(site.buffers).batches(shape, most=2)
+    nanoseconds = min(time_each(subject.put, trial)) + min(time_each(subject.get, trial))
+    subject.end_round(trial)
+    return max(min(_MAX_BATCHES, _MAX_VALUES // shape.values, int(_ROUND_SECONDS * 1e9 / nanoseconds)), 1)
+
+
+def _run_round(subject: Subject, site: Site, batches: Sequence[Batch]) -> dict[str, Phase]:
+    wipe(batches)
     phases = {"put": _time(subject.put, batches, site), "get": _time(subject.get, batches, site)}
-    if any(_memcmp(batch.source_address, batch.destination_address, batch.size) for batch in batches):
-        raise RuntimeError("It returned other bytes than were put.")
+    check(subject, batches)
     subject.end_round(batches)
     return phases
-
-
-def _make_batches(site: Site, shape: Shape) -> list[Batch]:
-    room = site.data_bytes // shape.size
-    count = max(min(room, _MAX_BATCHES, _MAX_VALUES // shape.values), 1)
-    base, tag, batches = site.address, os.urandom(8).hex(), []
-    for number in range(count):
-        source = number * (room // count) * shape.size
-        starts = source, source + site.data_bytes
-        sources, destinations = (
-            [site.buffers[at : at + shape.value_bytes] for at in range(start, start + shape.size, shape.value_bytes)]
-            for start in starts
-        )
-        # New ones, since Mooncake keeps the old bytes of a key. openYuanrong allows no slash.
-        keys = [f"bench-{tag}-{number}-{place}" for place in range(shape.values)]
-        batches.append(Batch(keys, sources, destinations, base + starts[0], base + starts[1], shape.size))
-    return batches
 
 
 def _time(call: Callable[[Batch], None], batches: Sequence[Batch], site: Site) -> Phase:
     gc.collect()
     site.sweep_caches()
     tree = _tree(os.getpid())
-    times, cpu_before = [], _cpu_seconds(tree)
-    for batch in batches:
-        started = time.perf_counter_ns()
-        call(batch)
-        times.append(time.perf_counter_ns() - started)
+    cpu_before = _cpu_seconds(tree)
+    times = time_each(call, batches)
     return Phase(times, _cpu_seconds(tree) - cpu_before, sum(_memory_bytes(pid, len(site.buffers)) for pid in tree))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import redis
 
+from cache_peers import pieces
 from cache_peers.install import PROGRAMS
 from cache_peers.site import Site, free_port, listens
 from tensorway.bench.cache import Batch
@@ -29,26 +30,26 @@ class Valkey:
         self._client: Any = redis.Redis(connection_pool=pool)
 
     def put(self, batch: Batch) -> None:
+        sources = pieces.joined(batch.sources)
         if len(batch.keys) == 1:
-            self._client.set(batch.keys[0], batch.sources[0])
+            self._client.set(batch.keys[0], sources[0])
             return
         pipeline = self._client.pipeline(transaction=False)
-        for key, source in zip(batch.keys, batch.sources, strict=True):
+        for key, source in zip(batch.keys, sources, strict=True):
             pipeline.set(key, source)
         pipeline.execute()
 
     def get(self, batch: Batch) -> None:
         if len(batch.keys) == 1:
             values = [self._client.get(batch.keys[0])]
-        elif len(batch.destinations[0]) < MIB:
+        elif batch.size // len(batch.keys) < MIB:
             values = self._client.mget(batch.keys)
         else:
             pipeline = self._client.pipeline(transaction=False)
             for key in batch.keys:
                 pipeline.get(key)
             values = pipeline.execute()
-        for destination, value in zip(batch.destinations, values, strict=True):
-            destination[:] = value
+        pieces.fill(batch.destinations, values)
 
     def end_round(self, batches: Sequence[Batch]) -> None:
         # Its eviction is approximate, and would drop keys that the next round is about to read.
@@ -68,9 +69,9 @@ class BareValkey(Valkey):
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def put(self, batch: Batch) -> None:
-        size, parts = len(batch.sources[0]), []
-        for key, source in zip(batch.keys, batch.sources, strict=True):
-            parts += [f"*3\r\n$3\r\nSET\r\n${len(key)}\r\n{key}\r\n${size}\r\n".encode(), source, b"\r\n"]
+        size, parts = batch.size // len(batch.keys), []
+        for key, source in zip(batch.keys, pieces.listed(batch.sources), strict=True):
+            parts += [f"*3\r\n$3\r\nSET\r\n${len(key)}\r\n{key}\r\n${size}\r\n".encode(), *source, b"\r\n"]
         for start in range(0, len(parts), _MAX_BUFFERS_PER_CALL):
             self._socket.sendmsg(parts[start : start + _MAX_BUFFERS_PER_CALL])
         expected = b"+OK\r\n" * len(batch.keys)
@@ -80,9 +81,11 @@ class BareValkey(Valkey):
     def get(self, batch: Batch) -> None:
         names = "".join([f"${len(key)}\r\n{key}\r\n" for key in batch.keys])
         self._socket.sendall(f"*{len(batch.keys) + 1}\r\n$4\r\nMGET\r\n{names}".encode())
-        length = f"${len(batch.destinations[0])}\r\n"
-        parts: list[Any] = [bytearray(2 + len(length))] * (2 * len(batch.keys) + 1)
-        parts[0], parts[-1] = bytearray(len(f"*{len(batch.keys)}\r\n{length}")), bytearray(2)
-        parts[1::2] = batch.destinations
+        length = f"${batch.size // len(batch.keys)}\r\n"
+        parts: list[Any] = [bytearray(len(f"*{len(batch.keys)}\r\n{length}"))]
+        between = bytearray(2 + len(length))
+        for destination in pieces.listed(batch.destinations):
+            parts += [*destination, between]
+        parts[-1] = bytearray(2)
         for start in range(0, len(parts), _MAX_BUFFERS_PER_CALL):
             self._socket.recvmsg_into(parts[start : start + _MAX_BUFFERS_PER_CALL], 0, socket.MSG_WAITALL)

@@ -6,9 +6,12 @@ import os
 import sys
 from collections.abc import Sequence
 
+import numpy as np
+
+from cache_peers import pieces
 from cache_peers.install import YUANRONG
 from cache_peers.site import Site, free_port
-from tensorway.bench.cache import Batch
+from tensorway.bench.cache import Batch, Paged
 from tensorway.units import MIB
 
 _TUNING = {
@@ -59,14 +62,21 @@ class Yuanrong:
         self._client.init()
 
     def put(self, batch: Batch) -> None:
-        if len(batch.keys) == 1:
+        if isinstance(batch.sources, Paged):
+            # It lends its shared memory, so the pieces are copied once.
+            array, _, ids = batch.sources
+            buffers = self._client.mcreate(batch.keys, [batch.size // len(ids)] * len(ids))
+            for buffer, block in zip(buffers, ids, strict=True):
+                np.frombuffer(buffer.MutableData(), np.uint8).reshape(len(array), -1)[:] = array[:, block]
+            self._client.mset_buffer(buffers)
+        elif len(batch.keys) == 1:
             self._client.set(batch.keys[0], batch.sources[0])
         elif failed := self._client.mset(batch.keys, batch.sources):
             raise RuntimeError(f"openYuanrong did not store {len(failed)} keys.")
 
     def get(self, batch: Batch) -> None:
-        for destination, found in zip(batch.destinations, self._client.get_read_only_buffers(batch.keys), strict=True):
-            destination[:] = found.immutable_data()
+        found = self._client.get_read_only_buffers(batch.keys)
+        pieces.fill(batch.destinations, (each.immutable_data() for each in found))
 
     def end_round(self, batches: Sequence[Batch]) -> None:
         keys = [key for batch in batches for key in batch.keys]
