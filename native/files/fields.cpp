@@ -4,7 +4,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <vector>
 
+#include "copy/helpers.h"
 #include "files/xxh3.h"
 
 namespace tensorway {
@@ -13,6 +15,8 @@ namespace {
 // Up to here, one read and a copy of each field out of it cost less than a read for each.
 constexpr u64 kMaxRunBytes = 16 * kKiB;
 constexpr u64 kMaxGapBytes = 4 * kKiB;
+// Enough for a helper to be worth waking.
+constexpr u64 kTaskBytes = 1 * kMiB;
 
 struct Run {
   u64 count, start, end;
@@ -43,14 +47,7 @@ u64 read_at(int fd, u8* to, u64 size, u64 offset) {
   return done;
 }
 
-}  // namespace
-
-u64 read_fields(std::span<const Field> fields, bool advise) {
-  for (auto rest = fields; advise && !rest.empty();) {
-    Run run = leading_run(rest);
-    posix_fadvise(rest[0].fd, run.start, std::max<u64>(run.end - run.start, 1), POSIX_FADV_WILLNEED);
-    rest = rest.subspan(run.count);
-  }
+u64 read_in_turn(std::span<const Field> fields) {
   alignas(kLineBytes) u8 shared[kMaxRunBytes];
   u64 done = 0;
   while (done < fields.size()) {
@@ -65,6 +62,26 @@ u64 read_fields(std::span<const Field> fields, bool advise) {
     }
   }
   return done;
+}
+
+}  // namespace
+
+u64 read_fields(std::span<const Field> fields, bool advise) {
+  for (auto rest = fields; advise && !rest.empty();) {
+    Run run = leading_run(rest);
+    posix_fadvise(rest[0].fd, run.start, std::max<u64>(run.end - run.start, 1), POSIX_FADV_WILLNEED);
+    rest = rest.subspan(run.count);
+  }
+  std::vector<u64> starts{0};
+  for (u64 i = 0, bytes = 0; i < fields.size(); bytes += fields[i++].size) {
+    if (bytes >= kTaskBytes) starts.push_back(i), bytes = 0;
+  }
+  std::vector<u64> ends(starts.size());
+  starts.push_back(fields.size());
+  share_tasks(ends.size(), ends.size() - 1, [&](u64 task) {
+    ends[task] = starts[task] + read_in_turn(fields.subspan(starts[task], starts[task + 1] - starts[task]));
+  });
+  return *std::ranges::mismatch(ends.begin(), ends.end() - 1, starts.begin() + 1, starts.end()).in1;
 }
 
 }  // namespace tensorway

@@ -15,7 +15,8 @@ struct Field {
 };
 
 // Returns how many leading fields were read whole and right. Neighbours in the list that lie close share a system call.
-// With `advise`, the device is first told of them all, so that it can work on them at once.
+// With `advise`, the device is first told of them all, so that it can work on them at once. The copy's
+// helpers share a large read.
 u64 read_fields(std::span<const Field> fields, bool advise);
 
 }  // namespace tensorway

@@ -6,9 +6,16 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+# More threads than this gain little, since a copy is bound by memory.
+_MAX_COPY_THREADS = 8
+
 
 def cpu_allowance(root: Path = Path("/")) -> int:
     return max(min([len(os.sched_getaffinity(0)), *_cpu_quotas(root)]), 1)
+
+
+def copy_threads() -> int:
+    return min(cpu_allowance(), _MAX_COPY_THREADS)
 
 
 def available_memory(root: Path = Path("/")) -> float:

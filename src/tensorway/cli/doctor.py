@@ -8,7 +8,6 @@ import typer
 
 from tensorway import _native, host, settings
 from tensorway.cache.client.admin import gather_stats, nodes_of, stalled_disks
-from tensorway.cache.client.node_client import MAX_COPY_THREADS
 from tensorway.cache.client.routing import reach
 from tensorway.cache.messages import SOCKET_NAME
 from tensorway.cache.server import sizing
@@ -79,7 +78,7 @@ def _abandoned_memory() -> Iterator[Finding]:
 
 
 def _cpu() -> Finding:
-    kernel, threads = _native.kernels()[0], min(host.cpu_allowance(), MAX_COPY_THREADS)
+    kernel, threads = _native.kernels()[0], host.copy_threads()
     detail = f"{platform.machine()}; copies use the {kernel} checksum, on up to {threads} thread(s)."
     if kernel == "portable":
         remedy = "Copies are several times slower. In a virtual machine, pass the host's CPU features through."

@@ -87,6 +87,22 @@ def test_members_of_every_size_pass_their_checksums_in_any_order(tmp_path):
     assert data.__getitems__(order) == [samples[number] for number in order]
 
 
+@pytest.mark.parametrize("damaged", [[0], [3], [4], [23], [9, 20]])
+def test_a_read_that_threads_share_is_whole_or_names_its_first_damaged_member(tmp_path, damaged):
+    chance = random.Random(0)
+    samples = [{"__key__": str(number), "bin": chance.randbytes(300_000)} for number in range(24)]
+    with Writer(tmp_path) as out:
+        for each in samples:
+            out.write(each)
+    data, path = Dataset(tmp_path), tmp_path / "shard-000000.tar"
+    assert data.__getitems__(range(24)) == samples
+    offsets = [path.read_bytes().index(samples[number]["bin"]) for number in damaged]
+    for offset in offsets:
+        flip(path, offset + 299_999)
+    with pytest.raises(ShardError, match=f"differs from its index at offset {offsets[0]}"):
+        data.__getitems__(range(24))
+
+
 def test_samples_read_alike_from_a_cold_cache(folder):
     data = Dataset(folder)
     for _ in range(3):

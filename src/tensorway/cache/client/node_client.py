@@ -25,8 +25,6 @@ from tensorway.net.dial import Endpoint, resolve
 if TYPE_CHECKING:
     from tensorway.cache.over_ucx import ClientEnd
 
-# More threads than this gain little, since a copy is bound by memory.
-MAX_COPY_THREADS = 8
 _FIRST_PROBE_SECONDS = 0.05
 _LAST_PROBE_SECONDS = 1.0
 
@@ -211,7 +209,7 @@ class NodeClient:
         finally:
             self.offer = pool.offer or self.offer
         self._ucx = pool.ucx
-        _native.set_copy_threads(min(host.cpu_allowance(), MAX_COPY_THREADS))
+        _native.set_copy_threads(host.copy_threads())
         return pool
 
     def _prepare_ucx(self) -> None:

@@ -41,6 +41,7 @@ class LocalReader:
         self._descriptors = np.full(len(shards), -1)
         self._is_cold = False
         weakref.finalize(self, _close, self._descriptors)
+        _native.set_copy_threads(host.copy_threads())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LocalReader, (self._shards, self._table)
