@@ -6,6 +6,7 @@ import pytest
 import tensorway
 from support import KIB, MIB, Program, alone, eventually, fill, held_by, listed, run, value
 from tensorway import Status, chain_keys
+from tensorway.cache.messages import CopyRequest
 
 PROMPTS = [chain_keys([f"{prompt}/{block}" for block in range(12)]) for prompt in range(20)]
 KEYS = [key for keys in PROMPTS for key in keys]
@@ -312,15 +313,32 @@ def test_what_a_host_reads_often_comes_over_shared_memory(far_and_near):
     assert cache.get(often) == [None] * len(often)
 
 
+def stored_afar(cache, near, sizes):
+    probes = {f"{{{tag}}}": tag for tag, _ in cache._router.tags()}
+    assert cache.put(list(probes), [b""] * 2).ok
+    [tag] = [tag for key, tag in probes.items() if not held_by(near, [key], write_once=True)]
+    keys = [f"{{{tag}}}{number}" for number in range(len(sizes))]
+    assert cache.put(keys, list(map(bytes, sizes))).ok
+    return keys
+
+
+def test_late_reports_of_reads_do_not_buy_more_copies(far_and_near):
+    cache, near = far_and_near
+    *large, last = keys = stored_afar(cache, near, [40 * KIB] * 9 + [1])
+    known = cache._router.members.map
+    [asked] = [node for node in known.nodes if node.transport == "shm"]
+    [far] = [member.id for member in known.member_list.members if member.address != near.address]
+    for read in [large[:3]] * 6 + [large[3:6]] * 6 + [large[6:]] * 6 + [[last]] * 3:
+        asked.ask(CopyRequest(b"", [key.encode() for key in read], far), None)
+    eventually(lambda: held_by(near, [last], write_once=True))
+    assert held_by(near, keys, write_once=True) == [*large[:3], last]
+
+
 def test_copies_of_one_prompt_do_not_crowd_out_a_nodes_own_values(far_and_near):
     cache, near = far_and_near
     filled(cache)
     own = held_by(near, KEYS, write_once=True)
-    [(far_tag, _), (other_tag, _)] = cache._router.tags()
-    assert cache.put([f"{{{far_tag}}}"], [b""]).ok
-    tag = other_tag if held_by(near, [f"{{{far_tag}}}"], write_once=True) else far_tag
-    large = [f"{{{tag}}}{number}" for number in range(100)]
-    assert cache.put(large, [bytes(40 * KIB)] * 100).ok
+    large = stored_afar(cache, near, [40 * KIB] * 100)
     with alone(near) as direct:
         eventually(lambda: cache.get(large) and direct.stats()["copies"]["fetched"])
         for _ in range(6):

@@ -144,6 +144,9 @@ class Replicator:
     def _fetch(self, peers: Peers, request: CopyRequest) -> None:
         """Copies to this node, with no pin, what its host has now read often."""
         keys = self._local.count_reads(request.namespace, request.keys)
+        # Reports come late, so some are of values that have arrived since. Their copies must stay on the account.
+        here = {entry.key for entry in self.describe(request.namespace, keys)}
+        keys = [key for key in keys if key not in here]
         ids = [member.id for member in peers.member_list.members]
         source = (
             peers.probe(ids.index(request.source), even_if_drained=True) if keys and request.source in ids else None
