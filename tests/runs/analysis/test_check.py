@@ -36,6 +36,24 @@ def test_a_series_that_wanders_seldom_fails():
     assert alarms <= 1
 
 
+@pytest.mark.parametrize(
+    ("values", "verdict"),
+    [
+        ([0.21, 0.20, 0.21, 0.22] * 2 + [0.21, 0.20], "ok"),
+        ([0.21] * 6 + [0.20] + [0.21] * 6 + [0.20] + [0.21] * 4 + [0.20], "ok"),
+        ([0.44, 0.40] * 5, "ok"),
+        ([0.4401, 0.4002, 0.4399, 0.4403, 0.3999, 0.4397, 0.4001, 0.4402, 0.4398, 0.4], "ok"),
+        ([0.21, 0.20, 0.21, 0.22] * 2 + [0.21, 0.18], "regression"),
+        ([0.21] * 9 + [0.20], "regression"),
+        ([0.4, 0.4, 0.2, 0.4, 0.38], "regression"),
+        ([0.4] * 5 + [0.2] + [0.4] * 5 + [0.25] + [0.4] * 3 + [0.38], "regression"),
+    ],
+)
+def test_rounding_and_two_levels_are_noise_but_rare_spikes_are_not(values, verdict):
+    *earlier, newest = nightly(values)
+    assert check_run(newest, earlier, Criteria()).verdict == verdict
+
+
 def test_a_series_that_keeps_gaining_does_not_pass_for_one_that_wanders():
     *earlier, newest = nightly(noisy([0.4 * 1.003**day for day in range(80)] + [0.4 * 1.003**79 * 0.93]))
     assert check_run(newest, earlier, Criteria()).verdict == "regression"

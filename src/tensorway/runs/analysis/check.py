@@ -15,6 +15,7 @@ from typing import Literal
 from tensorway.errors import UsageError
 from tensorway.runs import metrics
 from tensorway.runs.analysis.changes import LEVEL_POINTS, MIN_CHANGE, MIN_LEVEL_POINTS, Change, find_changes
+from tensorway.runs.analysis.noise import JUMP_SIGMAS, deviation_of
 from tensorway.runs.schema import Run
 from tensorway.runs.text import count, describe_series, plain, short_commit
 from tensorway.runs.unknown import did_you_mean
@@ -25,8 +26,6 @@ NOISE_SIGMAS = 3
 # More, because the best spell of many is compared.
 WANDER_SIGMAS = 5
 DEFAULT_DROP = 0.03
-# Half of the differences between two normal values are within this many of their standard deviations.
-_JUMP_SIGMAS = 0.9539
 
 Outcome = Literal["failed", "regression", "not_judged", "too_little_history", "ok"]
 
@@ -239,7 +238,7 @@ class _History:
             return 0.0
         gains = [self.sign * (before - after) for before, after in zip(values, values[lag:], strict=False)]
         low, _, high = statistics.quantiles(gains)
-        deviation = min(high, -low) / _JUMP_SIGMAS / (abs(level) or abs(self.value) or 1)
+        deviation = min(high, -low) / JUMP_SIGMAS / (abs(level) or abs(self.value) or 1)
         return deviation if NOISE_SIGMAS * deviation > 1.3 * self._noise(values, level) else 0.0
 
     def _first_beyond(self, level: float, limit: float) -> Run:
@@ -251,10 +250,4 @@ class _History:
         return round(self.sign * metrics.relative_change(level, value), 12)
 
     def _noise(self, values: list[float], level: float) -> float:
-        """From the lower of two robust estimates: a fresh step inflates the first, and a few spikes the second."""
-        if len(values) < 2:
-            return 0.0
-        middle = statistics.median(values)
-        spread = statistics.median(abs(value - middle) for value in values) / 0.6745
-        jumps = statistics.median(abs(after - before) for before, after in itertools.pairwise(values)) / _JUMP_SIGMAS
-        return NOISE_SIGMAS * min(spread, jumps) / (abs(level) or abs(self.value) or 1)
+        return NOISE_SIGMAS * deviation_of(values) / (abs(level) or abs(self.value) or 1)
