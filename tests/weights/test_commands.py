@@ -99,6 +99,22 @@ def test_a_fetch_removes_the_files_that_only_an_earlier_version_had(weights, out
     assert "is a file" in weights("fetch", "policy", fetched / "notes.txt", code=2)
 
 
+def test_subfolders_of_configuration_come_along_and_others_are_named(weights, llama, tmp_path, caplog):
+    saved, fetched = tmp_path / "saved", tmp_path / "fetched"
+    kept = ["1_Pooling/config.json", "additional_chat_templates/tools.jinja"]
+    for name in [*kept, "checkpoint-5/config.json", "checkpoint-5/optimizer.pt", ".cache/a.json"]:
+        (saved / name).parent.mkdir(exist_ok=True)
+        (saved / name).write_text(name)
+    weights("publish", "policy", saved)
+    assert caplog.messages == [f"Leaving out {saved / 'checkpoint-5'}, which holds more than configuration."]
+    weights("fetch", "policy", fetched)
+    assert sorted(path.read_text() for path in fetched.glob("*/*")) == kept
+    (saved / kept[1]).unlink()
+    weights("publish", "policy", saved)
+    weights("fetch", "policy", fetched)
+    assert list(fetched.glob("*/*")) == [fetched / kept[0]]
+
+
 def test_an_adapter_is_fetched_under_the_name_that_peft_reads(weights, tmp_path):
     (saved := tmp_path / "saved").mkdir()
     (saved / "adapter_config.json").write_text("{}")
@@ -145,6 +161,9 @@ def test_a_folder_that_cannot_work_is_refused_and_left_as_it_is(weights, llama, 
 
 
 def test_a_published_file_name_cannot_leave_the_folder(weights, out, tmp_path):
-    out._publish({"a": torch.ones(2)}, {"../outside.json": b"{}", "config.json": b"{}"})
+    out._publish(
+        {"a": torch.ones(2)},
+        dict.fromkeys(["../outside.json", f"{tmp_path}/a.json", "a/../../b.json", "config.json"], b"{}"),
+    )
     weights("fetch", "policy", tmp_path / "fetched")
     assert [path.name for path in tmp_path.glob("**/*.json") if "state" not in str(path.parent)] == ["config.json"]

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import itertools
+import logging
 import mmap
 import os
 import re
@@ -34,8 +35,11 @@ _WEIGHTS = "model.safetensors"
 _ADAPTER = "adapter_model.safetensors"
 _INDEX = ".safetensors.index.json"
 _FETCHED_WITH = "tensorway_files"
+_NAMES = msgspec.json.Decoder(list[str])
 _NUMBERED = re.compile(r"(.*-)\d+(-of-(\d+)\.safetensors)")
 _COMPANIONS = (".json", ".jinja", ".model", ".py", ".tiktoken", ".txt")
+
+log = logging.getLogger("tensorway.weights")
 
 
 class _Index(msgspec.Struct):
@@ -55,8 +59,7 @@ def publish_folder(publisher: Publisher, folder: Path, progress: Progress) -> Ve
         if twice := tensors.keys() & found.keys():
             raise UsageError(f"{folder} has {min(twice)} in two files. Remove those that are not part of the model.")
         tensors |= found
-    companions = (path for path in folder.iterdir() if _is_companion(path.name) and path.is_file())
-    return publisher._publish(tensors, {path.name: path.read_bytes() for path in companions}, progress)
+    return publisher._publish(tensors, {name: (folder / name).read_bytes() for name in _companions(folder)}, progress)
 
 
 def fetch_folder(subscriber: Subscriber, folder: Path, version: int | None, progress: Progress) -> Version:
@@ -73,9 +76,10 @@ def fetch_folder(subscriber: Subscriber, folder: Path, version: int | None, prog
         raise UsageError(f"{others[0]} would be loaded along with the new weights. Fetch into another folder.")
     with _replacing(target) as file:
         # Older releases of Transformers fail on a file that does not name its format.
-        metadata = {"format": "pt", _FETCHED_WITH: "/".join(sorted(companions))}
+        metadata = {"format": "pt", _FETCHED_WITH: msgspec.json.encode(sorted(companions)).decode()}
         loaded = _load_into_file(subscriber, snapshot, file, target, metadata, progress)
         for name, content in companions.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             with _replacing(folder / name) as companion:
                 companion.write(content)
         # An earlier version's chat template, say, would still be used.
@@ -88,8 +92,8 @@ def _fetched_with(weights: Path) -> set[str]:
     """The other files that the fetch of this one wrote."""
     try:
         with safetensors.safe_open(weights, "pt") as file:
-            return set(filter(_is_companion, (file.metadata() or {}).get(_FETCHED_WITH, "").split("/")))
-    except (safetensors.SafetensorError, OSError):
+            return set(filter(_is_companion, _NAMES.decode((file.metadata() or {}).get(_FETCHED_WITH, "[]"))))
+    except (safetensors.SafetensorError, OSError, msgspec.MsgspecError):
         return set()
 
 
@@ -120,10 +124,26 @@ def _weight_files(folder: Path) -> dict[Path, set[str]]:
     return {path: set() for path in found}
 
 
+def _companions(folder: Path) -> Iterator[str]:
+    """Also those of a subfolder that holds nothing else, as one of chat templates or of a pooling layer does."""
+    for path in _shown_in(folder):
+        if path.is_dir() and os.access(path, os.R_OK | os.X_OK):
+            inside = [f"{path.name}/{each.name}" for each in _shown_in(path)]
+            if all(_is_companion(name) and (folder / name).is_file() for name in inside):
+                yield from inside
+            else:
+                log.warning("Leaving out %s, which holds more than configuration.", path)
+        elif _is_companion(path.name) and path.is_file():
+            yield path.name
+
+
+def _shown_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+
+
 def _is_companion(name: str) -> bool:
-    return (
-        name.endswith(_COMPANIONS) and not name.endswith(".index.json") and not name.startswith(".") and "/" not in name
-    )
+    is_inside = re.fullmatch(r"([^./][^/]*/)?[^./][^/]*", name)
+    return bool(is_inside) and name.endswith(_COMPANIONS) and not name.endswith(".index.json")
 
 
 def _load_into_file(
