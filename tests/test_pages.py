@@ -164,7 +164,7 @@ def test_each_key_needs_a_block_of_its_values_size(local):
     pages = Pages([np.zeros((4, 8), "u1")])
     with pytest.raises(UsageError, match="2 keys but 3 block ids"):
         local.put(["a", "b"], pages[:3])
-    with pytest.raises(TypeError, match="not Pages"):
+    with pytest.raises(TypeError, match=r"pages\[block_ids\]"):
         local.put(list("abcd"), pages)
     local.put(["a"], [b"short"])
     assert local.get_into(["a"], pages[:1]) == [Status.SIZE_MISMATCH]

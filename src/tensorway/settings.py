@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 VERSION = "0.1.0"
-DEFAULT_ADDRESS = "127.0.0.1:7411"
+DEFAULT_PORT = 7411
+DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
 SHARED_MEMORY_DIR = Path("/dev/shm")
 
 

@@ -29,3 +29,9 @@ def test_locations_are_read_as_people_type_them(text, parsed):
 def test_what_is_no_location_is_refused(text):
     with pytest.raises(UsageError):
         parse_location(text)
+
+
+def test_a_nodes_address_without_its_scheme_is_not_taken_for_ssh():
+    with pytest.raises(UsageError, match="put tw:// before it"):
+        parse_location("gpu-2:7411/data")
+    assert parse_location("gpu-2:./7411/data").kind == parse_location("gpu-2:2025/data").kind == "ssh"

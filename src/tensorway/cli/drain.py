@@ -10,7 +10,7 @@ from tensorway.cache.client.admin import gather_stats, nodes_of
 from tensorway.cache.client.routing import reach
 from tensorway.cache.messages import WRITE_ONCE, DrainRequest
 from tensorway.cli.common import JsonOption, counted, print_json
-from tensorway.errors import TensorwayError, VersionError
+from tensorway.errors import TensorwayError, UsageError, VersionError
 from tensorway.net.address import parse_address
 from tensorway.units import check_seconds
 
@@ -30,6 +30,8 @@ def drain(
     Example:
       tensorway drain --address gpu-7:7411
     """
+    if "," in address or "://" in address:
+        raise UsageError("--address names a whole cluster. Give the HOST:PORT of the one node to drain.")
     parse_address(address, name="--address")
     deadline = time.monotonic() + (math.inf if timeout is None else check_seconds(timeout, name="--timeout"))
     with contextlib.closing(reach(address, transport="tcp", timeout=10, alone=True)) as router:

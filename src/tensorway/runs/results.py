@@ -51,8 +51,9 @@ class Receipt:
         if self.outage:
             return f"{self.outage} Kept {what} in {self.where}; once the server is back, run: tensorway runs push"
         if self.added or not self.ids:
-            old = len(self.ids) - self.added
-            told = f"Stored {what} in {self.where}" + (f" ({old:,} already there)." if old else ".")
+            told = f"Stored {what} in {self.where}."
+            if self.added < len(self.ids):
+                told = f"Stored {self.added:,} of {what} in {self.where}, which had the rest already."
         else:
             told = f"Nothing new: {what} {'was' if len(self.ids) == 1 else 'were'} already in {self.where}."
         if self.push is None:

@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import operator
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
 
@@ -62,10 +63,7 @@ class Dataset:
                 f"There are no samples in {shards[0].name}{others}. "
                 "A sample is a row, or a group of files named KEY.SUFFIX."
             )
-        if self._wanted:
-            known = {names.KEY}.union(*(shard.index.names for shard in shards))
-            if (unknown := self._wanted - known) and len(known) <= jsonl.MAX_NOTED_COLUMNS:
-                raise UsageError(f"No sample has {unknown.pop()!r}. Choose columns among {sorted(known)!r:.1000}.")
+        self._check_names(list(decode) if isinstance(decode, Mapping) else [])
         self._fingerprint = xxh3_128_hexdigest(b"".join(shard.index.header.digest for shard in shards))
 
     def __len__(self) -> int:
@@ -92,7 +90,22 @@ class Dataset:
         # Another process hashes strings differently.
         return {name: value for name, value in vars(self).items() if name != "_by_hash"}
 
+    def _check_names(self, decoded: list[str]) -> None:
+        if not self._wanted and not decoded:
+            return
+        known = {names.KEY}.union(*(shard.index.names for shard in self._reader.shards))
+        if len(known) > jsonl.MAX_NOTED_COLUMNS:
+            return
+        if unknown := (self._wanted or known) - known:
+            raise UsageError(f"No sample has {unknown.pop()!r}. Choose columns among {sorted(known)!r:.1000}.")
+        # One dict may serve several datasets, so a name that this one lacks is no error.
+        if decoded and not any(map(self._decoders.has_own_for, known)):
+            problem = f"decode names {decoded}, which no sample has. Choose among {sorted(known)!r:.1000}."
+            warnings.warn(problem, stacklevel=3)
+
     def _number(self, which: SupportsIndex | str) -> int:
+        if isinstance(which, slice):
+            raise TypeError("A Dataset takes a number or a key. For several, write [data[i] for i in range(...)].")
         if isinstance(which, str):
             if len(found := self._find(which)) > 1:
                 raise UsageError(f"The key {which!r} names samples {found[0]} and {found[1]}. Ask by number.")

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from tensorway.errors import UsageError
 from tensorway.net.address import parse_address
+from tensorway.settings import DEFAULT_PORT
 from tensorway.sync.errors import printable
 from tensorway.sync.fs.places import expand_home
 
@@ -52,5 +53,7 @@ def parse_location(location: str | os.PathLike[str]) -> Location:
         login = remote[1] + (remote[2] or remote[3] or "")
         if not _LOGIN.fullmatch(login) or not remote[4]:
             raise UsageError(f"{shown} is not a location. {_FORMS} Start a local path that has a colon with ./")
+        if remote[4].startswith(f"{DEFAULT_PORT}/"):
+            raise UsageError(f"{shown} is ambiguous. For a node, put tw:// before it. For ssh, put ./ after the colon.")
         return Location(text, "ssh", login, os.fsencode(remote[4]))
     return Location(text, "local", "", expand_home(raw) if isinstance(location, str) else raw)

@@ -51,7 +51,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, data):
     [
         (b'{"a": 1', "not JSON .*column 8"),
         (b'{"a": 1} {"a": 2}', "not JSON .*Extra data"),
-        (b"[1]", "holds a list"),
+        (b"1", "holds a single value"),
+        (b"[", "starts an array.*jq"),
         (b'{"a": "\xf6"}', "not UTF-8.*Save the file as UTF-8"),
         (b'{"a": ' * 100_000, "not JSON .*depth"),
         (b" " * (3 << 20), "longer than 2 MiB"),
@@ -132,3 +133,8 @@ def test_rows_mix_with_tars_and_are_read_remotely(tmp_path, server, cache):
             {**row, "__key__": ""} for row in [*ROWS, sample(0), sample(1)]
         ]
     assert not server.log
+
+
+def test_a_decode_that_names_nothing_warns(tmp_path):
+    with pytest.warns(UserWarning, match=r"decode names \['tag'\], which no sample has. Choose among .*'tags'"):
+        Dataset(saved(tmp_path / "web.jsonl", CLEAN), decode={"tag": len})

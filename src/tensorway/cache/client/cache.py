@@ -13,7 +13,7 @@ from tensorway.cache.client.router import Router, leading_run
 from tensorway.cache.client.routing import reach
 from tensorway.cache.messages import Stats
 from tensorway.errors import UnavailableError, UsageError
-from tensorway.pages import Blocks
+from tensorway.pages import Blocks, Pages
 from tensorway.units import check_seconds
 
 if TYPE_CHECKING:
@@ -219,6 +219,8 @@ class Cache:
             if isinstance(values, Blocks):
                 batch = _native.Batch(self._namespace, keys)
                 return batch, values.add_to(batch, writable=writable)
+            if isinstance(values, Pages):
+                raise TypeError("Pages is a whole buffer. Say which of its blocks to move, as in pages[block_ids].")
             values = _listed(values, "buffers" if writable else "values")
         return _native.Batch(self._namespace, keys, values, writable, adapt), None
 

@@ -68,8 +68,12 @@ def export(
     queries, chosen = queries_of(ledger), table_named(table)
     if where and chosen is not RUNS:
         raise UsageError(f"The filters choose runs. Leave them out to export {chosen.name}.")
+    if form is None:
+        form = Format.JSONL if output.suffix in (".jsonl", ".json", ".ndjson") else Format.CSV
+        if output.suffix not in ("", ".csv", ".jsonl", ".ndjson"):
+            print(f"note: Writing {form.name}, whatever the suffix. Choose with --format.", file=sys.stderr)
     with _writing(output, ledger) as file:
-        if form is Format.JSONL or (form is None and output.suffix in (".jsonl", ".json", ".ndjson")):
+        if form is Format.JSONL:
             write_json_lines(file, chosen, queries.select(chosen, where))
         else:
             runs = queries.select(RUNS, where, ["named_metrics"]) if chosen is RUNS else ()

@@ -56,6 +56,11 @@ class Decoders:
         """A row's values have their types already, so only what the user asked for applies to them."""
         return self._own.get(column.lower())
 
+    def has_own_for(self, name: str) -> bool:
+        """Whether the user named this suffix or column."""
+        endings = f".{name.lower()}", f".{name.lower().removesuffix('.gz')}"
+        return any(ending.endswith(f".{own}") for own in self._own for ending in endings)
+
     def _find(self, suffix: str) -> Function | None:
         parts = suffix.split(".")
         for start in range(len(parts)):

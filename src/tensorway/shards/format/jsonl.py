@@ -19,6 +19,7 @@ MAX_NOTED_COLUMNS = 4096
 
 _LAYOUT = (names.JSON_ROW,)
 _REMEDY = "Mend or remove the line; JSONL has one JSON object on each line, in UTF-8"
+_ARRAY_REMEDY = "JSONL has one JSON object on each line; jq -c '.[]' turns an array of them into that"
 
 
 def scan(stream: Stream) -> index.Index:
@@ -28,6 +29,8 @@ def scan(stream: Stream) -> index.Index:
         rest = line.removeprefix(codecs.BOM_UTF8).lstrip()
         if not (text := rest.rstrip()):
             continue
+        if text.startswith(b"["):
+            raise Damage(f"line {number}", "it starts an array, and not an object", _ARRAY_REMEDY)
         try:
             row = parse(text.decode())
         except UnicodeDecodeError:
@@ -36,7 +39,7 @@ def scan(stream: Stream) -> index.Index:
             problem = f"{error.msg}, at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
             raise Damage(f"line {number}", f"it is not JSON ({problem})", _REMEDY) from None
         if type(row) is not dict:
-            raise Damage(f"line {number}", f"it holds a {type(row).__name__}, and not an object", _REMEDY)
+            raise Damage(f"line {number}", "it holds a single value, and not an object", _REMEDY)
         if len(columns) < MAX_NOTED_COLUMNS or names.KEY in row:
             columns.update(row if len(columns) < MAX_NOTED_COLUMNS else [names.KEY])
         builder.add(b"", _LAYOUT, [len(line) - len(rest), len(text), xxh3_64_intdigest(text)], offset)

@@ -130,7 +130,8 @@ def _find_local(text: str) -> Iterator[LocalFile]:
         else:
             raise UsageError(
                 f"The folder {match} holds no .tar files, and no .jsonl or .parquet. For other files, or subfolders, "
-                f"pass a glob such as '{match}/**/*.tar'. To make shards of loose files, run: tensorway shards pack"
+                f"pass a glob such as '{match}/**/*.tar' or '{match}/**/*.parquet'. "
+                "To make shards of loose files, run: tensorway shards pack"
             )
 
 
