@@ -26,11 +26,8 @@ constexpr u64 kBulkBytes = 512 * kKiB;
 constexpr u64 kCallSpans = IOV_MAX - 1;
 constexpr u64 kBounceBytes = 256 * kKiB;
 
-// The kernel waits for memory at the start of each piece, which for small ones costs more than a second copy. That copy
-// is cheaper where it takes the place of a pass for the checksums.
-bool is_worth_joining(u64 bytes, u64 pieces, bool has_sums) {
-  return bytes >= kBounceBytes && bytes / pieces <= (has_sums ? 8 : 2) * kKiB;
-}
+// The kernel waits for memory at the start of each piece, which for small ones costs more than a second copy.
+bool is_worth_joining(u64 bytes, u64 pieces) { return bytes >= kBounceBytes && bytes / pieces <= 2 * kKiB; }
 
 }  // namespace
 
@@ -70,7 +67,7 @@ void Socket::transfer(std::span<const Span> spans, std::span<u32> sums, short ev
 
 void Socket::send(std::span<const Span> spans, std::span<u32> sums, bool more) {
   u64 left = total_bytes(spans);
-  if (!is_worth_joining(left, spans.size(), !sums.empty())) return send_in_place(spans, sums, more);
+  if (!is_worth_joining(left, spans.size())) return send_in_place(spans, sums, more);
   auto bounce = std::make_unique_for_overwrite<u8[]>(kBounceBytes);
   for (SpanCursor source({spans.begin(), spans.end()}); left > 0;) {
     std::vector<Span> pieces = source.take(kBounceBytes);
