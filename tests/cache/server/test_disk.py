@@ -10,7 +10,7 @@ import threading
 import pytest
 
 import tensorway
-from faults import hanging_disk, memory_regions
+from faults import flip_bit, hanging_disk, memory_regions
 from support import KIB, MIB, Program, eventually, fill, present, run, value
 from tensorway import Status, _native
 
@@ -239,6 +239,19 @@ def test_a_damaged_disk_costs_only_hits_and_is_reported(start, connect, disk, da
     assert cache.get(lost) == [None]
     assert cache.stats()["disk"]["errors"] == 1
     eventually(lambda: "has a fault" in capfd.readouterr().err)
+
+
+def test_a_pin_that_the_disk_damaged_is_a_miss_and_gives_its_room_back(start, disk):
+    node, pinned = start(), value("pinned", SIZE)
+    with tensorway.connect(node.address) as cache:
+        assert cache.put(["pinned"], [pinned], pin=True).ok
+    node.stop()
+    flip_bit(disk / "tensorway.values", pinned[:64])
+    node.start()
+    with tensorway.connect(node.address) as cache:
+        assert cache.stats()["pinned_bytes"] == SIZE
+        assert cache.get(["pinned"]) == [None]
+        assert cache.stats()["pinned_bytes"] == 0
 
 
 def test_a_full_disk_goes_on_with_the_room_that_it_has(start, capfd):
