@@ -78,7 +78,7 @@ def test_an_interrupt_stops_the_deleting(source, target, monkeypatch, command):
     monkeypatch.setattr(Connection, "interrupt", lambda self: (hang_up(self), hung_up.set()))
     run = {
         "rm": lambda: coordinator.remove(parse_location(target), Options()),
-        "sync": lambda: sync_dir(make(source, {"new": None}), target, delete=True),
+        "sync": lambda: sync_dir(make(source, {"new": ""}), target, delete=True),
     }[command]
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patched:

@@ -175,6 +175,15 @@ def test_delete_refuses_a_source_with_nothing_in_it(sync, source, target, files)
     assert snapshot(target) == before
 
 
+@pytest.mark.parametrize("files", [{"saves": None}, {"latest": Path("../nowhere")}, {"saves/a.tmp": "x"}], ids=str)
+def test_delete_refuses_a_source_without_any_file(sync, source, target, files):
+    make(source, files)
+    make(target, {"saves/step_1/w": "whole"})
+    with pytest.raises(SyncError, match="would empty the target"):
+        sync(delete=True, exclude=["*.tmp"])
+    assert (target / "saves/step_1/w").read_text() == "whole"
+
+
 def test_files_and_links_give_way_but_a_full_folder_needs_delete(sync, source, target):
     make(target, {"file": "f", "link": Path("file"), "empty": None, "full/precious": "p"})
     make(source, {"file/in": "1", "link/in": "2", "empty": Path("full"), "full": "now a file"})

@@ -116,6 +116,11 @@ def test_a_pattern_for_folders_protects_a_link_but_no_file(source, target, tmp_p
     assert names(target) == ["b", "logs"]
 
 
+def test_a_named_class_is_refused_since_it_would_protect_nothing(source, target):
+    with pytest.raises(UsageError, match=r"Write a range such as \[0-9\]"):
+        sync_dir(make(source, {"a": "a"}), target, exclude=["step_[[:digit:]]"], delete=True)
+
+
 def test_braces_that_no_shell_expanded_are_refused_unless_escaped(source, target):
     make(source, {"{a,b}": "", "{{c}}": "", "d": ""})
     with pytest.raises(UsageError, match="Give each pattern apart"):

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import mmap
 import os
 from pathlib import Path
 
@@ -84,6 +85,18 @@ def test_delete_keeps_the_last_checkpoint_while_the_next_is_being_written(source
     assert snapshot(target) == snapshot(source)
 
 
+@pytest.mark.parametrize("checksum", [False, True])
+def test_the_copy_of_a_mapped_file_follows_writes_that_move_no_time(source, tmp_path, checksum):
+    targets = [tmp_path / "first", tmp_path / "relayed"]
+    with (make(source, {"array": bytes(MIB)}) / "array").open("r+b") as file, mmap.mmap(file.fileno(), 0) as array:
+        array[:4] = b"half"
+        for _ in range(2):
+            sync_dir(source, *targets, checksum=checksum, fsync=False)
+        array[:4] = b"done"
+    sync_dir(source, *targets, fsync=False)
+    assert [snapshot(each) for each in targets] == [snapshot(source)] * 2
+
+
 def test_a_folder_with_an_open_file_does_not_replace_a_file(source, target):
     before = snapshot(make(target, {"last.ckpt": "whole"}))
     with being_written(source / "last.ckpt/shard", b"half"), pytest.raises(SyncError, match="open for writing"):
@@ -97,7 +110,9 @@ def test_an_open_log_arrives_and_grows(source, target, mode):
         for more in (b"two\n", noise(1, MIB), b"three\n"):
             file.write(more)
             assert sync_dir(source, target, delete=True, fsync=False)["open_for_writing"] == ["log"]
-            assert snapshot(target) == snapshot(source)
+            assert (target / "log").read_bytes() == (source / "log").read_bytes()
+    sync_dir(source, target, fsync=False)
+    assert snapshot(target) == snapshot(source)
 
 
 @pytest.mark.parametrize("size", [KIB, MIB])

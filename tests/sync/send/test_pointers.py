@@ -53,3 +53,26 @@ def test_latest_waits_for_an_open_file_only_in_the_checkpoint_that_it_names(sour
         with pytest.raises(SyncError, match="latest leads to step_10/w"):
             sync_dir(source, target, delete=True, fsync=False)
     assert (target / "latest").read_text() == "step_1"
+
+
+@pytest.mark.parametrize("half", [b"\0" * 100, b"{\n"], ids=["binary", "text"])
+@pytest.mark.parametrize("text", ["step_2", "2", "./step_2/w", "{source}/run/step_2\n"])
+@pytest.mark.parametrize("is_followed", [False, True])
+def test_no_retry_puts_latest_on_half_a_checkpoint(source, target, tmp_path, half, text, is_followed):
+    run = tmp_path / "scratch" if is_followed else source / "run"
+    make(run, {"latest": text.format(source=source), "step_2": None})
+    make(source, {"run": run} if is_followed else {})
+    make(target, {"run/latest": "the old one", "run/step_1/w": "1"})
+    with (run / "step_2/w").open("wb", buffering=0) as file:
+        file.write(half)
+        for delete in (False, False, True):
+            with pytest.raises(SyncError, match="latest leads to run/step_2/w"):
+                sync_dir(source, target, delete=delete, fsync=False)
+    assert [(target / "run" / name).read_text() for name in ("latest", "step_1/w")] == ["the old one", "1"]
+
+
+@pytest.mark.parametrize(("text", "log"), [("500", "warmup500.log"), ("step1", "rank1.log"), ("50", "job_500/log")])
+def test_latest_does_not_name_a_log_that_shares_its_number(source, target, text, log):
+    with (make(source, {"latest": text, log: ""}) / log).open("wb"):
+        sync_dir(source, target, delete=True, fsync=False)
+    assert (target / "latest").read_text() == text

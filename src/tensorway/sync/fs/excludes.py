@@ -11,6 +11,7 @@ Matcher = Callable[[bytes, bool], bool]
 
 _END = "\0"  # ends each pattern and each path, and is in no name
 _BRACES = re.compile(r"(?<!\\)\{[^{},]*,[^{}]*\}")
+_NAMED_CLASS = re.compile(r"(?<!\\)\[[^]]*\[:[a-z]+:\]")  # which git knows, and pathspec does not
 _HASH_NAME = re.compile(r"#(\w[\w.-]*|\*)#?/?\**")
 _TRAILING_SPACES = re.compile(r"(?<!\\) +$")
 
@@ -48,6 +49,8 @@ def _as_meant(line: str) -> str:
             f"Only a shell expands the braces of '{printable(line)}'. "
             "Give each pattern apart, or write \\{ for a brace in a name."
         )
+    if _NAMED_CLASS.search(line):
+        raise UsageError(f"'{printable(line)}' has a class such as [:digit:]. Write a range such as [0-9] instead.")
     if ".." in names or not names:
         raise UsageError(
             f"The pattern '{printable(line)}' names nothing inside the source. "

@@ -5,16 +5,19 @@ import functools
 import itertools
 import os
 import pwd
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
 from tensorway import host
 from tensorway.sync.errors import SyncError, printable
 from tensorway.sync.fs import mounts
+from tensorway.sync.fs.folders import join
 
 # The real paths of the folders that may be touched. None: whatever the user may.
 Allowed = Sequence[bytes] | None
+# By their real paths, where folders stand in a tree: its top, and those that links out of it lead to.
+Roots = Mapping[bytes, bytes]
 
 _SHARED_KINDS = (b"nfs", b"nfs4", b"lustre", b"ceph")
 _MAX_OWNERS_SEEN = 64
@@ -31,6 +34,10 @@ class Place(Struct):
 
 def is_within(path: bytes, folder: bytes) -> bool:
     return path == folder or path.startswith(folder.rstrip(b"/") + b"/")
+
+
+def paths_in(roots: Roots, real: bytes) -> Iterator[bytes]:
+    return (join(path, real[len(root) :].lstrip(b"/")) for root, path in roots.items() if is_within(real, root))
 
 
 def is_allowed(real: bytes, allowed: Allowed) -> bool:

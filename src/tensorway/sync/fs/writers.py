@@ -43,17 +43,14 @@ class Writers:
         flags = self._flags(fd, since_ns)
         return bool(flags) and all(each & os.O_APPEND for each in flags)
 
-    def overwritten_in(self, folder: bytes) -> Iterator[bytes]:
-        """The real paths of the files below a folder that have a writer who does not only append."""
+    def overwritten_in(self, roots: places.Roots) -> Iterator[bytes]:
+        """The paths in a tree of the files that have a writer who does not only append."""
         self._scan()
-        for link, path in itertools.chain.from_iterable(self._open.values()):
-            with contextlib.suppress(OSError):
-                if (
-                    places.is_within(path, folder)
-                    and stat.S_ISREG(os.lstat(path).st_mode)
-                    and not _flags(link) & os.O_APPEND
-                ):
-                    yield path
+        for link, real in itertools.chain.from_iterable(self._open.values()):
+            for path in places.paths_in(roots, real):
+                with contextlib.suppress(OSError):
+                    if stat.S_ISREG(os.lstat(real).st_mode) and not _flags(link) & os.O_APPEND:
+                        yield path
 
     def _flags(self, fd: int, since_ns: int) -> list[int]:
         """How each writer that this user can see has opened the file."""

@@ -3,17 +3,20 @@
 import os
 import re
 
+from tensorway.sync.fs import places
 from tensorway.sync.fs.folders import join
 
-_NUMBER = re.compile(rb"0*(\d+)")
 
-
-def first_named(pointer: bytes, text: bytes, paths: list[bytes]) -> bytes | None:
+def first_named(pointer: bytes, text: bytes, paths: list[bytes], roots: places.Roots) -> bytes | None:
     """The first of `paths` that the pointer leads to or into."""
-    named = _steps(os.path.normpath(join(pointer.rpartition(b"/")[0], text.strip())))
-    return next((path for path in paths if _steps(path)[: len(named)] == named), None)
-
-
-def _steps(path: bytes) -> list[object]:
-    """Only numbers count in a name that has some, since Megatron writes 500 for iter_0000500."""
-    return [_NUMBER.findall(step) or step for step in path.split(b"/")]
+    if not paths or b"\0" in text:
+        return None
+    folder, text = pointer.rpartition(b"/")[0], text.strip()
+    if text.startswith(b"/"):
+        named = list(places.paths_in(roots, os.path.realpath(text)))
+    else:
+        named = [os.path.normpath(join(folder, text))]
+    patterns = [re.escape(each) + b"(/|$)" for each in named]
+    if text.isdigit():  # Megatron writes 500 for the folder iter_0000500.
+        patterns.append(re.escape(folder and folder + b"/") + rb"[^/\d]*0*" + text.lstrip(b"0") + rb"[^/\d]*/")
+    return next((path for path in paths if any(re.match(pattern, path) for pattern in patterns)), None)

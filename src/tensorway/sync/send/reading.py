@@ -12,6 +12,7 @@ from tensorway.sync.protocol.messages import Begin
 
 # File times move in ticks of up to 10 ms, so a write within the tick of the last one would not show.
 _TICK_NS = 20_000_000
+_COARSEST_TICK_NS = 2_000_000_000  # that of FAT
 # A writer that still has the file open may only be between two writes.
 RECENT_NS = 500_000_000
 _POLL_SECONDS = 0.02
@@ -60,6 +61,9 @@ class OpenFile:
                 return False
         if has_writer:
             self._take_digest()
+            if not self._may_grow:
+                # Further writes through a mapping may move no time, so the copy must not look up to date.
+                self.begin.mtime_ns -= _COARSEST_TICK_NS
         return True
 
     def extents(self) -> Iterator[tuple[int, int]]:

@@ -231,7 +231,8 @@ class _Sender(Generic[Batch]):
         for file in self._files.attempts(batch, index):
             number, alike = None, 0
             try:
-                if digest and file.begin.size == entry.size and self._digest(file) == digest and file.is_steady():
+                as_listed = file.begin.size == entry.size and not file.begin.has_writer
+                if digest and as_listed and self._digest(file) == digest and file.is_steady():
                     connection.post(messages.Same(index, listing))
                     return
                 if file.begin.has_writer and not file.is_log and messages.CHECKS_WRITERS not in connection.capabilities:

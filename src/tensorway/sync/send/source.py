@@ -70,6 +70,8 @@ class Source:
         self._left_out = (lambda *path: hidden(*path) or excluded(*path)) if hidden and excluded else hidden or excluded
         self._writers = Writers()
         self._pointers: list[tuple[bytes, bytes, bool]] = []  # each path, its text, and whether it is a link
+        self._roots = {self._real: b""}  # by real path: the top, and each folder that a link out of it led to
+        self._has_files = False
         self._reading = folders.Recent(folders.open_real, folders.STEP, most=1)
         try:
             with folders.closing(folders.open_real(self._real, os.O_PATH | os.O_NOFOLLOW)) as fd:
@@ -188,20 +190,23 @@ class Source:
         )
 
     def last_notes(self) -> Notes:
-        if self._options.delete and not self.notes.problem:
-            # One whose half arrived in an earlier sync has not been opened in this one.
-            for real in self._writers.overwritten_in(self._real):
-                if self._is_sent(path := real[len(self._real) :].lstrip(b"/")):
+        if (self._options.delete or self._pointers) and not self.notes.problem:
+            # One whose half arrived in an earlier sync may not have been opened in this one.
+            for path in self._writers.overwritten_in(self._roots):
+                if self._is_sent(path):
                     self._note_writer(path, is_log=False)
+        if self._options.delete and not self.notes.problem:
             # A source that is being removed must not take the copy with it.
             try:
                 self._check()
             except OSError as error:
                 self._note_problem(str(explain(error, "read", self._path)))
+            if not self._has_files:
+                self._note_problem(self._nothing_to_send())
         for pointer, text, is_link in self._pointers:
             # A link often leads to the folder of a whole run, which always has open files.
             not_whole = self.notes.vanished + ([] if is_link else self.notes.unfinished)
-            if named := pointers.first_named(pointer, text, not_whole):
+            if named := pointers.first_named(pointer, text, not_whole, self._roots):
                 self._note_problem(
                     f"{printable(self._full(pointer))} leads to {printable(named)}, which vanished or is still being "
                     "written, so nothing was replaced. Run the sync again."
@@ -223,10 +228,13 @@ class Source:
             return
         with folders.closing(folders.open_real(self._real)) as fd:
             if self._options.delete and all(self._is_left_out(b"", *child) for child in folders.scan(fd)):
-                raise SyncError(
-                    f"{shown} has nothing to send, so --delete would empty the target. "
-                    "If you mean that, use 'tensorway rm'."
-                )
+                raise SyncError(self._nothing_to_send())
+
+    def _nothing_to_send(self) -> str:
+        return (
+            f"{printable(self._path)} has no file to send, so --delete would empty the target. "
+            "If you mean that, use 'tensorway rm'."
+        )
 
     def _list(self, folder: _Folder, fd: int, waiting: list[_Folder]) -> Iterator[Batch]:
         own, left_out, has_more = os.fstat(fd), self._left_out, True
@@ -251,6 +259,7 @@ class Source:
                     entries.append(entry)
                     ctimes.append(0)
             batch.settled_ns, batch.listed_ns = settled_ns, time.monotonic_ns()
+            self._has_files = self._has_files or any(stat.S_ISREG(entry.mode) for entry in entries)
             if messages.POINTER in names:
                 self._read_pointers(batch)
             yield batch
@@ -311,6 +320,7 @@ class Source:
             )
         _note(self.notes.followed, path)
         if is_folder:
+            self._roots[real] = path
             waiting.append(_Folder(path, real, 0, entered))
             return None
         batch.followed[name] = real
