@@ -182,7 +182,7 @@ class Dataset:
 
     def _row_columns(self, raw: Raw) -> Columns | None:
         if raw.tables and len(raw.tables[0].positions) == len(raw.samples) and not self._decoders.has_own:
-            return dict(self._apply(operator.methodcaller("to_pydict"), raw, 0, "batch", raw.tables[0].table))
+            return self._python_columns(raw, 0, raw.tables[0].table)
         rows = self._rows(raw)
         with contextlib.suppress(KeyError):
             if len(set(map(len, rows))) == 1:
@@ -198,14 +198,26 @@ class Dataset:
         else:
             rows = [{}] * len(raw.samples)
             for positions, table in raw.tables:
-                found = self._apply(operator.methodcaller("to_pylist"), raw, positions[0], "batch", table)
-                for position, row in zip(positions.tolist(), found, strict=True):
-                    rows[position] = row
+                columns = self._python_columns(raw, positions[0], table)
+                for position, *values in zip(positions.tolist(), *columns.values(), strict=True):
+                    rows[position] = dict(zip(columns, values, strict=True))
         for position, row in enumerate(rows) if self._decoders.has_own else ():
             for name, value in row.items():
                 if value is not None and (function := self._decoders.own(name)):
                     row[name] = self._apply(function, raw, position, name, value)
         return rows
+
+    def _python_columns(self, raw: Raw, position: int, table: Any) -> Columns:
+        columns = {}
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            try:
+                columns[name] = column.to_pylist()
+            except (ValueError, OverflowError, KeyError) as error:
+                raise SampleError(
+                    f"Python cannot hold the column {name!r}, in the batch with the "
+                    f"{self._reader.describe(raw, position)}: {describe(error)} Leave it out with columns=."
+                ) from error
+        return columns
 
     def _decoded(self, function: Function, raw: Raw, name: str, column: list[bytes], *, may_stack: bool = False) -> Any:
         try:

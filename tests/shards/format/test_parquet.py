@@ -10,7 +10,7 @@ import pytest
 from shards.helpers import flip, pack, sample
 
 from tensorway import UsageError
-from tensorway.shards import Dataset, Loader, ShardError
+from tensorway.shards import Dataset, Loader, SampleError, ShardError
 from tensorway.shards.format.parquet import Footer
 
 ROWS = [
@@ -147,3 +147,33 @@ def test_a_bad_file_is_named_before_training(tmp_path):
         (path := tmp_path / f"{number}.parquet").write_bytes(data)
         with pytest.raises(ShardError, match=f"{number}.parquet cannot be read at {message}"):
             Dataset(path)
+
+
+def test_views_are_read_inside_maps_and_lists_of_a_fixed_size(tmp_path):
+    text = pa.string_view()
+    columns = {"pair": pa.array([["a", "b"]], pa.list_(text, 2)), "tags": pa.array([[("k", "v")]], pa.map_(text, text))}
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    assert Dataset(tmp_path)[0] == {"__key__": "a/0", "pair": ["a", "b"], "tags": [("k", "v")]}
+
+
+def test_a_column_that_python_cannot_hold_is_named(tmp_path):
+    pq.write_table(pa.table({"id": [1], "day": pa.array([10**8], pa.date32())}), tmp_path / "a.parquet")
+    for data in (Dataset(tmp_path), Loader(Dataset(tmp_path), 1)):
+        with pytest.raises(SampleError, match=r"column 'day'.*Leave it out with columns="):
+            list(data)
+    assert Dataset(tmp_path, columns=["id"])[0]["id"] == 1
+
+
+def test_a_hash_of_64_bits_is_batched_exactly(tmp_path):
+    pq.write_table(pa.table({"hash": pa.array([1, 2**64 - 1], pa.uint64())}), tmp_path / "a.parquet")
+    [batch] = Loader(Dataset(tmp_path), 2, shuffle=False)
+    assert batch["hash"] == [1, 2**64 - 1]
+
+
+@pytest.mark.parametrize("scheme", ["", "file://", "simplecache::file://"])
+def test_a_wildcard_passes_over_a_writers_own_folders(tmp_path, scheme):
+    for number, folder in enumerate(["lang=en", "_temporary/0", "_delta_log"]):
+        (tmp_path / folder).mkdir(parents=True)
+        saved(tmp_path / folder / "a.parquet", [{"id": number}])
+    for pattern, ids in [("**", [0]), ("_temporary/*", [1])]:
+        assert [row["id"] for row in Dataset(f"{scheme}{tmp_path}/{pattern}/*.parquet")] == ids

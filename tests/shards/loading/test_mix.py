@@ -12,7 +12,7 @@ from shards.helpers import labels, pack
 from tensorway import UsageError
 from tensorway.shards import Dataset, Loader, Mix, Sequences, Writer
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:A weight of")
 # A sample's number is its leaf's times this, plus its own.
 LEAF = 1000
 
@@ -146,3 +146,9 @@ def test_a_state_fits_only_its_mix_and_keeps_its_order(folder, tmp_path):
 def test_bad_weights_and_counts_are_refused(folder, weights, options, error):
     with pytest.raises(error, match=next(iter(options), "weight")):
         Mix([(Dataset(folder), weight) for weight in weights], **options)
+
+
+def test_a_weight_too_small_for_one_sample_is_told_the_length_that_it_needs(folder):
+    pairs = [(Dataset(folder), 255), (Dataset(folder), 1)]
+    with pytest.warns(UserWarning, match="never read. Pass samples=256 or more"):
+        Mix(pairs, samples=100)

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import pickle
@@ -184,3 +185,21 @@ def test_a_failure_names_the_sequence_and_its_document(tmp_path):
     data = Mix([(Sequences(write(tmp_path, np.arange(40).reshape(-1, 4)), 8), 1)])
     with pytest.raises(SampleError, match=r"sequence 4, which starts in the sample 'd8' of .*000001.tar"):
         list(Loader(data, 2, transform=lambda sample: 1 // int(sample["input_ids"][0] - 32)))
+
+
+def test_the_users_decoder_makes_the_tokens_of_a_compound_suffix(tmp_path):
+    with Writer(tmp_path) as out:
+        out.write({"__key__": "a", "tokens.npy": np.arange(4)})
+    data = Dataset(tmp_path, decode={"npy": lambda stored: np.load(io.BytesIO(stored)) + 100})
+    assert Sequences(data, 4, field="tokens.npy")[0]["input_ids"].tolist() == [100, 101, 102, 103]
+
+
+@pytest.mark.parametrize(("start", "dtype"), [((20240520, 1), "<u2"), ((20240801, 7), "<u4")])
+def test_the_header_of_llm_c_is_no_tokens(tmp_path, start, dtype):
+    content = np.array([*start, 8, *[0] * 253], "<i4").tobytes() + np.arange(8, dtype=dtype).tobytes()
+    (path := tmp_path / "train.bin").write_bytes(content)
+    for options in ({}, {"dtype": dtype}):
+        assert [each["input_ids"] for each in plain(Sequences(path, 4, **options))] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    path.write_bytes(content[:-4])
+    with pytest.raises(ShardError, match="cut or damaged"):
+        Sequences(path, 4)

@@ -1,3 +1,5 @@
+import gzip
+
 import pytest
 from shards.helpers import sample
 
@@ -51,3 +53,10 @@ def test_a_source_with_weights_is_refused_with_the_way_to_mix(folder):
 def test_rows_beside_tars_are_no_source_of_samples(folder):
     (folder / "metadata.jsonl").write_text('{"a": 1}')
     assert list(Dataset(folder)) == ALL
+
+
+def test_a_folder_gives_compressed_json_but_no_plain_json(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"id": 1}')
+    (tmp_path / "b.json.gz").write_bytes(gzip.compress(b'{"id": 2}'))
+    (tmp_path / "dataset_info.json").write_text('{"id": 3}')
+    assert [row["id"] for row in Dataset(tmp_path)] == [1, 2]

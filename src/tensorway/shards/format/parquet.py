@@ -59,7 +59,9 @@ def with_plain_types(table: Any) -> Any:
             return plain(kind.value_type)
         if types.is_struct(kind):
             return arrow().struct([field.with_type(plain(field.type)) for field in kind])
-        if types.is_list(kind) or types.is_large_list(kind):
+        if types.is_map(kind):
+            return arrow().map_(*(each.with_type(plain(each.type)) for each in (kind.key_field, kind.item_field)))
+        if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
             return kind if (item := plain(kind.value_type)) == kind.value_type else arrow().large_list(item)
         return kind
 

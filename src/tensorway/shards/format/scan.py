@@ -20,13 +20,10 @@ def _compressed(*extensions: str) -> tuple[str, ...]:
 
 
 TAR = Format((*_compressed(".tar"), ".tgz", ".tbz2", ".tbz", ".txz"), webdataset.scan)
-JSONL = Format(_compressed(".jsonl", ".ndjson"), jsonl.scan)
+# C4 and Dolma call their JSONL .json.gz. In a folder, though, a plain .json file is seldom data.
+JSONL = Format(_compressed(".jsonl", ".ndjson") + _compressed(".json")[1:], jsonl.scan)
 PARQUET = Format((".parquet",), parquet.scan)
-# C4 and Dolma call their JSONL .json.gz. In a folder, though, a .json file is seldom data.
-_BY_EXTENSION = {
-    **{extension: each for each in (TAR, JSONL, PARQUET) for extension in each.extensions},
-    **dict.fromkeys(_compressed(".json"), JSONL),
-}
+_BY_EXTENSION = {extension: each for each in (TAR, JSONL, PARQUET) for extension in each.extensions} | {".json": JSONL}
 EXTENSIONS = TAR.extensions + JSONL.extensions + PARQUET.extensions
 
 

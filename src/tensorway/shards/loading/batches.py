@@ -78,7 +78,10 @@ def _collate(column: Sequence[Any], path: str = "") -> Any:
         return column
     kinds = set(map(type, column))
     if kinds == {int}:
-        return torch.from_numpy(np.array(column, np.int64))
+        try:
+            return torch.from_numpy(np.array(column, np.int64))
+        except OverflowError:  # such as a 64-bit hash
+            return column
     if float in kinds and kinds <= {float, int, bool}:
         return torch.from_numpy(np.array(column, np.float64))
     if type(None) in kinds or isinstance(first, _WITHOUT_TENSOR):

@@ -3,6 +3,7 @@
 import bisect
 import math
 import numbers
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -44,7 +45,14 @@ class Mix(View):
             raise UsageError(
                 f"samples is {count:,}, and the limit is {MAX_SAMPLES:,}. Pass fewer, and run more epochs."
             )
-        self._source = _Mixed(parts, _shares(weights, count))
+        shares = _shares(weights, count)
+        if unused := [weight for weight, share in zip(weights, shares, strict=True) if weight and not share]:
+            warnings.warn(
+                f"A weight of {float(min(unused)):g} gives no sample in an epoch of {count:,}, so its source is never "
+                f"read. Pass samples={math.ceil(sum(weights) / min(unused)):_} or more.",
+                stacklevel=2,
+            )
+        self._source = _Mixed(parts, shares)
 
 
 def _check_weight(weight: float) -> Fraction:

@@ -108,7 +108,7 @@ class _Shards(Source):
         return list(raw.fields[layout.index(name) :: len(layout)])
 
     def has_own_decoder(self, name: str) -> bool:
-        return bool(self._dataset._decoders.own(name))
+        return self._dataset._decoders.has_own_for(name)
 
 
 class View:

@@ -27,6 +27,8 @@ Source = Location | Iterable[Location]
 _RANGE = re.compile(r"\{(-?[0-9]+)\.\.(-?[0-9]+)")
 # What fsspec may put before "::": a cache, or a path inside an archive. An IPv6 address has "::" too.
 _CHAIN = re.compile(r"(?:\w+::(?=\w+(?:::|://))|(?:zip|tar|libarchive)://.*?::)*(?:\w+://[^/]*\])?")
+# Where Spark keeps the output of unfinished tasks, and Delta Lake its log, both as Parquet.
+_WRITERS_FOLDERS = frozenset({"_temporary", "_delta_log"})
 _NOT_SHARDS = (index.EXTENSION, index.COPY_EXTENSION)
 
 
@@ -120,7 +122,7 @@ def _expand(text: str) -> list[str]:
 def _find_local(text: str) -> Iterator[LocalFile]:
     path = settings.typed_path(text)
     matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if not (matches := [match for match in matches if not match.name.endswith(_NOT_SHARDS)]):
+    if not (matches := [match for match in matches if _may_be_shard(str(match), text)]):
         raise UsageError(f"No shard matches {text}. Check the path; tensorway shards pack makes shards of a folder.")
     for match in matches:
         if not match.is_dir():
@@ -143,7 +145,7 @@ def _find_remote(system: FileSystem, url: str) -> list[RemoteFile]:
     if re.search(r"[*?[]", URL.sub("", plain, count=1) if system.is_http else path):
         matches = retried(name, lambda: client.glob(path, detail=True))
         files = [each for each, facts in matches.items() if facts["type"] != "directory"]
-        found = sorted(each for each in files if not each.endswith(_NOT_SHARDS) and not _is_hidden(each))
+        found = sorted(each for each in files if _may_be_shard(each, path) and not _is_hidden(each))
     elif plain.endswith("/") or (may_be_folder and retried(name, lambda: client.isdir(path))):
         found = _shards_among(set(retried(name, lambda: client.ls(path, detail=False))))
     else:
@@ -165,6 +167,13 @@ def _shards_among(paths: Iterable[str]) -> list[str]:
                 "Choose one with a glob, such as '*.parquet'."
             )
     return shards
+
+
+def _may_be_shard(match: str, pattern: str) -> bool:
+    """A wildcard does not lead into a writer's own folders."""
+    return not match.endswith(_NOT_SHARDS) and all(
+        name in pattern for name in _WRITERS_FOLDERS.intersection(match.split("/"))
+    )
 
 
 def _is_hidden(path: str) -> bool:

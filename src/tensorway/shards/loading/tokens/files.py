@@ -5,6 +5,7 @@ import contextlib
 import io
 import itertools
 import math
+import struct
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -27,6 +28,9 @@ from tensorway.shards.storage.remote import CONCURRENT_REQUESTS, MAX_MERGED_BYTE
 from tensorway.units import KIB
 
 _MAX_NPY_HEADER_BYTES = 16 * KIB
+# llm.c starts a file with 256 numbers of 32 bits: a magic one, a version, and the count of tokens.
+_LLM_C_DTYPES = {struct.pack("<ii", 20240520, 1): "<u2", struct.pack("<ii", 20240801, 7): "<u4"}
+_LLM_C_HEADER_BYTES = KIB
 
 
 class _Extent(NamedTuple):
@@ -144,21 +148,14 @@ def _extent(file: File, given: DTypeLike | None) -> _Extent:
     )
     if suffix not in (".bin", ".npy"):
         raise UsageError(f"{file.name} is no .bin or .npy file of tokens. For shards, pass Dataset(source).")
-    head = io.BytesIO(file.read(0, min(size, _MAX_NPY_HEADER_BYTES)) if size else b"")
-    if suffix == ".npy" or head.getvalue().startswith(np.lib.format.MAGIC_PREFIX):
-        try:
-            is_first = np.lib.format.read_magic(head) == (1, 0)
-            read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
-            shape, is_fortran, dtype = read(head)
-        except ValueError as error:
-            raise ShardError(f"{file.name} is not in NumPy's format. If it has no header, name it .bin.") from error
+    head, offset = file.read(0, min(size, _MAX_NPY_HEADER_BYTES)) if size else b"", 0
+    if header := _header(file, suffix, head):
+        offset, shape, dtype = header
         if given is not None and np.dtype(given) != dtype:
             raise UsageError(
                 f"dtype is {np.dtype(given)}, but {file.name} says that it holds {dtype}. Leave dtype out."
             )
-        if is_fortran:
-            raise UsageError(f"{file.name} is stored by columns. Save numpy.ascontiguousarray of its tokens.")
-        if size - head.tell() != math.prod(shape) * dtype.itemsize:
+        if size - offset != math.prod(shape) * dtype.itemsize:
             raise ShardError(f"{file.name} is cut or damaged: its size does not fit the shape {shape}. Restore it.")
     elif given is None:
         raise UsageError(f"{file.name} does not say how wide its tokens are. Pass dtype, such as 'uint16'.")
@@ -166,4 +163,21 @@ def _extent(file: File, given: DTypeLike | None) -> _Extent:
         raise ShardError(f"The {size:,} bytes of {file.name} are no whole number of {dtype}. Check dtype and the file.")
     if dtype.kind not in "iu":
         raise UsageError(f"Tokens are whole numbers, and {file.name} would give {dtype}. Check dtype and the file.")
-    return _Extent(file, head.tell(), size - head.tell(), dtype)
+    return _Extent(file, offset, size - offset, dtype)
+
+
+def _header(file: File, suffix: str, head: bytes) -> tuple[int, tuple[int, ...], np.dtype[Any]] | None:
+    """Its size, and the shape and dtype that it declares."""
+    if name := _LLM_C_DTYPES.get(head[:8]):
+        return _LLM_C_HEADER_BYTES, (int.from_bytes(head[8:12], "little"),), np.dtype(name)
+    if suffix != ".npy" and not head.startswith(np.lib.format.MAGIC_PREFIX):
+        return None
+    try:
+        is_first = np.lib.format.read_magic(stream := io.BytesIO(head)) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+        shape, is_fortran, dtype = read(stream)
+    except ValueError as error:
+        raise ShardError(f"{file.name} is not in NumPy's format. If it has no header, name it .bin.") from error
+    if is_fortran:
+        raise UsageError(f"{file.name} is stored by columns. Save numpy.ascontiguousarray of its tokens.")
+    return stream.tell(), shape, dtype
