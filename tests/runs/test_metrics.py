@@ -5,7 +5,7 @@ from tensorway.runs.metrics import direction
 HIGHER = """
     mfu tokens_per_second tflops_per_second ops/ms tok/s it/s samples/sec GB/s MiB/s req/min ops_per_ns tokens/s/gpu
     output_throughput throughput_tok_s memory_bandwidth eval/accuracy hit_rate qps samplesPerSecond
-    tokens/gpu/s tokens_per_gpu_seconds
+    tokens/gpu/s tokens_per_gpu_seconds steps_per_hour kernels_per_second
 """
 LOWER = """
     step_time e2e_time p99_ms mean_ttft_ms latency_ns latency_s decode_us ns/op s/it ms_per_token small_files_seconds
@@ -16,7 +16,7 @@ IN_DOUBT = """
     tok_s tokens_sec ops_ms samples_s it_s frames_ms score free_memory time_saved errors_per_second throughput_loss
     accuracy_drop loss_scale std_ttft_ms memory_utilization cost_per_hour start_time time_between_failures
     tput_ms speed_ms inv_latency 1/latency neg_loss runtime_score real_time_factor samples_in_60_seconds tokens/time
-    tokens_per_wall_time
+    tokens_per_wall_time price_per_hour rent_per_hour steps_to_accuracy gc_pauses_per_second retransmits/s ooms/hour
 """
 
 

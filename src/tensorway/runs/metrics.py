@@ -47,7 +47,13 @@ _DOUBT = (
     r"|budget|limit|target|timeout|scale|weight|coef|std|stddev|variance|delta|diff|ratio|utilization|efficiency|start"
     r"|end|hits|uptime|score|factor|inv|inverse|neg|negative|reciprocal|corrected|detected|supported|1 /"
 )
-_BAD_COUNT = r"fail\w*|miss\w*|faults?|retries|drop\w*|evictions?|timeouts|stalls|cost|dollars|usd|joules"
+_BAD_COUNT = (
+    r"fail\w*|miss\w*|faults?|retries|retrans\w*|drop\w*|evictions?|timeouts|stalls|pauses|restarts|preemptions|ooms?"
+    r"|crashes|aborts|rejections|collisions|conflicts|switches|interrupts|allocations|cost|price|dollars|usd|joules"
+)
+# Much that is counted by the minute or the hour is a cost, so there the name must tell of work.
+_SLOW_RATE = r"(?:per|/) (?:minutes?|min|hours?|h)"
+_WORK = r"(?:tok(?:en)?|sample|example|seq(?:uence)?|image|req(?:uest)?|prompt|step|iteration|epoch|row|[kmgt]i?b)s?"
 
 
 def metrics_of(run: Run) -> dict[str, float]:
@@ -80,7 +86,7 @@ def direction(name: str) -> Direction | None:
     if words.endswith(" median seconds"):
         return "lower"
     words = re.sub(r"\bmemory (?=bandwidth|throughput)|\bend to end\b|\b(?:cold|warm) start\b", "", words)
-    if has(_DOUBT):
+    if has(_DOUBT) or has(rf"to (?:\w+ )?(?:{_GAIN})") or (has(_SLOW_RATE) and not has(_WORK) and not has(_COST)):
         return None
     if has(_RATE) or has(_GAIN):
         return None if has(_COST) or has(_BAD_COUNT) or (has(_TIME) and not has(_RATE)) else "higher"

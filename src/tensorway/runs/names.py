@@ -80,8 +80,8 @@ _COLUMNS = {
 
 
 def column_called(name: str) -> str | None:
-    """Letter case, spaces and punctuation do not matter."""
-    return _COLUMNS.get(_squeeze(name))
+    """Letter case, spaces and punctuation do not matter, except where they make "gbs" or "steps" of a unit."""
+    return None if re.fullmatch(r"(?i)\W*(gb|step)[\W_]+s\W*", name) else _COLUMNS.get(_squeeze(name))
 
 
 def missing_flags(values: Mapping[str, object]) -> list[str]:

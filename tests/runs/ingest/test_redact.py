@@ -219,6 +219,38 @@ def test_a_write_says_what_it_redacted(register, cli):
     assert told.startswith("note: Redacted api_key in logs_comments.\n")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "wandb_api_key:\n  desc: null\n  value: leak\nsteps: 5",
+        "client:\r\n  api_key: >-\r\n    leak\r\n\r\n    leak\r\n  steps: 5",
+        "passwords:\n- leak\nsteps: 5",
+        "password: my own leak\nsteps: 5",
+        "train.py --hf-token \\\n  leak \\\n  --steps 5",
+        "args:\n- --api-key\n- leak\n- --steps\n- 5",
+        'args:\n  - "--api-key"\n  - "leak"\nsteps: 5',
+        "wandb login --relogin --host https://wandb.internal leak && train --steps 5",
+        "os.environ['WANDB_API_KEY'] = 'leak'; steps = 5",
+    ],
+)
+@pytest.mark.parametrize("environment", [False, True])
+def test_a_secret_goes_whole_wherever_its_lines_break(text, environment):
+    redacted = redact(text, environment=environment)
+    assert ("leak" in redacted, "steps" in redacted, redact(redacted)) == (False, True, redacted)
+
+
+def test_a_container_of_azure_is_no_login():
+    assert redact(text := "abfss://c4@account.internal/en") == text
+
+
+def test_a_tests_parameters_lose_their_secrets_in_a_metrics_name(register):
+    ledger, names = register(), [f"test_password.py::test[postgresql://me:leak{each}@db/x]" for each in (1, 2)]
+    receipt = ledger.write([run("a", named_metrics={names[0]: 1, names[1]: 2, f"test[{HUB_TOKEN}]": 3})])
+    kept = "test_password.py::test[postgresql://me:[redacted]@db/x]"
+    assert ledger.get("a").named_metrics == {kept: 1, f"_{kept}": 2, "test[[redacted]]": 3}
+    assert "Redacted a login" in receipt.notes[0]
+
+
 def test_a_comment_keeps_its_words():
     comment = "The first pass: slower, with a time per token: 3ms"
     assert redact(f"{comment}, my token: leak-0123456789") == f"{comment}, my token: [redacted]"

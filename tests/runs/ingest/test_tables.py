@@ -219,6 +219,54 @@ def test_steps_that_end_in_a_nan_loss_are_a_failed_run(load):
     assert (bad.result_success, bad.result_error, bad.named_metrics) == (False, "loss is nan", None)
 
 
+@pytest.mark.parametrize(
+    ("losses", "has_failed"),
+    [
+        ("3 2 - nan nan -", True),
+        ("3 nan 2 2 nan nan", True),
+        ("nan nan nan nan nan nan", True),
+        ("3 2 2 2 2 inf", True),
+        ("3 - inf nan 2 -", False),
+        ("nan nan 3 nan nan 2 nan", False),
+    ],
+)
+def test_a_nan_loss_is_told_from_an_empty_cell(load, losses, has_failed):
+    rows = [(step, 2, loss.strip("-")) for step, loss in enumerate(losses.split())]
+    [stored] = load(table("step,step_time,train_loss", rows), *IDS, "--chips", 8).runs
+    assert stored.result_success is not has_failed
+
+
+def test_steps_that_come_under_two_labels_are_refused_unless_those_name_runs(load):
+    rows = [(epoch, phase, seconds) for epoch in range(12) for phase, seconds in [("train", 1.0), ("val", 0.3)]]
+    result = load(table("epoch,phase,step_time", rows), *IDS, "--chips", 8)
+    assert ("with 'phase' as 'train' and as 'val'" in result.err, result.runs) == (True, [])
+    runs = load(table("epoch,name,step_time", rows), *IDS, "--chips", 8).runs
+    assert sorted(each.metrics_step_time for each in runs) == [0.3, 1.0]
+
+
+def test_an_error_a_peak_and_a_time_so_far_are_as_they_were_last(load):
+    rows = [(epoch, error, peak, 10 * epoch) for epoch, error, peak in zip(range(1, 6), "54321", "11114", strict=True)]
+    [stored] = load(table("epoch,val_error,peak_memory,elapsed_seconds", rows), *IDS, "--chips", 8).runs
+    assert stored.named_metrics == {"val_error": 1, "peak_memory": 4, "elapsed_seconds": 50}
+
+
+@pytest.mark.parametrize("name", ["GB/s", "step/s", "Step (s)", "perf/step_time_seconds"])
+def test_a_metric_that_looks_like_another_name_stays_a_metric(load, name):
+    [stored] = load(f'"Date","{name}"\n2025-03-04,410.5\n', *IDS, "--chips", 8).runs
+    assert stored.named_metrics == {name: 410.5}
+
+
+def test_a_row_with_an_id_of_its_own_gets_its_rate(load):
+    [stored] = load("run,batch,seq,step_time\nmine,4,100,2\n", *IDS, "--chips", 8).runs
+    assert stored.metrics_tokens_per_second == 200
+
+
+def test_the_empty_export_of_a_table_is_passed_over_beside_others(load, tmp_path):
+    (tmp_path / "storage_info.jsonl").touch()
+    result = load(CLEAN, tmp_path / "storage_info.jsonl")
+    assert (len(result.runs), "storage_info.jsonl: It is empty" in result.err) == (2, True)
+
+
 def test_a_column_of_seconds_called_time_is_no_date(load):
     runs = load("time,mfu\n12.5,0.4\n45720,0.4\n", *IDS, "--chips", 8).runs
     assert [(each.start_time, each.named_metrics["time"]) for each in runs] == [(None, 12.5), (None, 45720)]

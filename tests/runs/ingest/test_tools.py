@@ -124,6 +124,19 @@ def test_a_trainers_state_gives_its_last_figures_and_no_guess(load):
     assert (undefined.runs[-1].result_success, "'eval_f1' is nan, and is left empty" in undefined.err) == (True, True)
 
 
+def test_a_trainer_that_logs_nan_as_zero_has_failed_and_a_resumed_one_has_no_total_time(load):
+    end = {"step": 40, "train_runtime": 2.0, "train_steps_per_second": 20.0}
+    state = {"global_step": 40, "log_history": [{"loss": 0.0, "grad_norm": float("nan")}, end]}
+    assert load(state).runs[-1].result_error == "loss is nan"
+    resumed = load(state | {"log_history": [{"loss": 2, "grad_norm": float("inf")}, end | {"train_runtime": 0.2}]})
+    assert (resumed.runs[-1].result_success, resumed.runs[-1].metrics_e2e_time) == (True, None)
+
+
+def test_prompts_of_nearly_twice_the_length_are_another_load(load):
+    runs = load(*(served(1) | {"total_input_tokens": 200 * tokens} for tokens in (750, 1000, 1024, 1400))).runs
+    assert len({each.benchmark_type for each in runs}) == 3
+
+
 def test_a_result_that_lacks_a_part_is_named(load):
     result = load(served(1), {key: value for key, value in served(2).items() if key != "duration"})
     assert ("line 2: It is not as its tool writes it: it lacks 'duration'" in result.err, result.runs) == (True, [])

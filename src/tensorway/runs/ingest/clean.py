@@ -133,7 +133,7 @@ def _convert(name: str, kind: type, value: Any) -> tuple[Any, Sequence[str]]:
     if isinstance(value, str) and not value.strip():
         return _text(value) if kind is str else None, ()
     if name == "named_metrics":
-        return _named_metrics(value), ()
+        return _named_metrics(value)
     if kind in (str, dict):
         from tensorway.runs.ingest.redact import redact  # Its patterns take as long to compile as a query to run.
 
@@ -249,12 +249,15 @@ def _json_object(text: str) -> dict[str, Any]:
     return parsed
 
 
-def _named_metrics(value: object) -> dict[str, float]:
+def _named_metrics(value: object) -> tuple[dict[str, float], list[str]]:
     if not isinstance(value, Mapping):
         raise _BadValueError("which is not a dict of names and numbers.")
-    named = {}
+    named, secrets = dict[str, float](), dict[str, None]()
     for key, each in value.items():
-        name = _identifier(key)
+        name, found = _metric_name(_identifier(key))
+        secrets |= dict.fromkeys(found)
+        while found and name in named:  # Two tests may differ only in a secret.
+            name = f"_{name}"
         if not name or name in metrics.COLUMNS:
             raise _BadValueError(f"but the name {name!r} is {'taken by a column' if name else 'empty'}.")
         try:
@@ -262,7 +265,14 @@ def _named_metrics(value: object) -> dict[str, float]:
                 named[name] = _number(each.item() if getattr(each, "ndim", None) == 0 else each)
         except _BadValueError as problem:
             raise _BadValueError(f"where {name!r} is {reprlib.repr(each)}, {problem}") from None
-    return named
+    return named, list(secrets)
+
+
+@functools.lru_cache(maxsize=1024)
+def _metric_name(name: str) -> tuple[str, list[str]]:
+    from tensorway.runs.ingest.redact import redact_name
+
+    return redact_name(name)
 
 
 def _object_in(value: object) -> dict[str, Any]:

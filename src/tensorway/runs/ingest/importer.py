@@ -36,7 +36,7 @@ JSON_FORMATS: tuple[JsonFormat, ...] = (pytest_benchmark, vllm, trainer_state)
 LOG_FORMATS = {
     maxtext.CONSOLE_MARK: maxtext.read_console,
     mlperf.MARK: mlperf.read,
-    f'"{maxtext.STEP_TIME_KEY}"': maxtext.read_metrics,
+    f'"{maxtext.STEP_TIME_KEY}":': maxtext.read_metrics,
 }
 
 
@@ -62,6 +62,8 @@ class Importer:
                 rows += self._from_json(source, notes)
             elif layout:
                 rows += self._from_grid(spreadsheet.read(source, layout, notes), self._options, notes)
+            elif not head and len(sources) > 1 and any(f"{table.name}." in source.name for table in REGISTRIES):
+                notes.append("It is empty, as the export of a table with no rows is.")
             else:
                 raise source.error(
                     None,
@@ -102,7 +104,9 @@ class Importer:
         return rows
 
     def _from_grid(self, grid: Grid, options: ReadOptions, notes: list[str]) -> list[Row]:
-        records = step_table.summed_up(list(read_records(grid, options, notes)), options, notes)
+        records = list(read_records(grid, options, notes))
+        with grid.source.blamed(None):
+            records = step_table.summed_up(records, options, notes)
         if not (rows := list(self._from_records(grid.source, records, notes))):
             raise grid.source.error(None, " ".join(["It holds no metric.", *notes[:3]]))
         return rows
@@ -125,8 +129,8 @@ class Importer:
             if is_new and run.result_success and not metrics_of(run):
                 notes.append(f"Line {line} holds no metric, and is left out.")
                 continue
-            # A row with an id may be an export, which must come back as it left.
-            if is_new:
+            # An export must come back as it left.
+            if is_new or "update_timestamp" not in values:
                 with source.blamed(line):
                     notes += self._deriver.fill_in(run)
             yield run

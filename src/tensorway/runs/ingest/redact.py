@@ -33,24 +33,26 @@ _LOGINS = re.compile(
             r"""(://[^\s/:@"']{0,256}+:)(?!\d{1,5}[/,])[^\s"']{1,1024}(?=@(?!sha256:))""",
             # The user may be a mail address.
             r"""(://[\w.+-]{1,256}+@[\w.-]{1,256}+:)[^\s/,"']{1,1024}(?=@)""",
-            # A user with no password is often a token.
-            r"""(://)[^\s/:@"']{1,1024}+(?=@(?!sha256:))""",
+            # A user with no password is often a token. Azure's storage has a container's name there.
+            r"""(?<!abfs)(?<!abfss)(?<!wasb)(?<!wasbs)(://)[^\s/:@"']{1,1024}+(?=@(?!sha256:))""",
             r"""(?i:(%3A%2F%2F[\w.-]{1,256}+%3A)[^\s&"']{1,1024}(?=%40))""",
             # With no scheme, as for a proxy, Go's MySQL driver and Oracle's.
             r"""(?<![\w.@/-])([\w.-]{1,256}+:)[^\s/"']{1,256}(?=@(?!sha256:)(?:[\w.-]{1,256}+:\d|tcp\())""",
             r"""(:thin:\w{1,128}+/)[^\s@"']{1,256}+(?=@)""",
             # On command lines.
             r"""(\bcurl\b[^\n|;]{0,512}? (?:-u|--user) ?["']?[^\s:]{1,256}+:)[^\s"']+""",
-            r"""(\b(?:login|sshpass|mysql)\b[^\n|;]{0,512}? -p ?["']?|\bwandb login )[^\s"'-][^\s"']*""",
+            r"""(\b(?:login|sshpass|mysql)\b[^\n|;]{0,512}? -p ?["']?)[^\s"'-][^\s"']*""",
+            r"""(\bwandb login (?:(?:--host |(?=--))\S{1,256}+ ){0,8}+)[^\s"'&|;-][^\s"']*""",
         ]
     )
 )
 _NAMED = re.compile(
     r"(?<![\w.-])(?:"
     # Kubernetes' YAML, a flag, a Dockerfile, a table's row, and last an assignment.
-    r"""name:[ \t]++["']?([\w.-]{1,128}+)["']?\s++value:[ \t]*+|(--[\w-]{1,128}+)[ \t]++(?![-=:])"""
+    r"""name:[ \t]++["']?([\w.-]{1,128}+)["']?\s++value:[ \t]*+"""
+    r"""|(--[\w-]{1,128}+)(?:[ \t]++(?:\\\r?\n[ \t]*+)?+|["']?\r?\n *+- )(?!["']?[-=:])"""
     r"""|(?:ENV|setenv) ([\w.-]{1,128}+) ++|(?<![^\n])([\w.-]{1,128}+)\t++(?![=:])"""
-    r"""|([\w.-]{1,128}+)\\{0,7}["']?[ \t]*+[=:][ \t]*+)"""
+    r"""|([\w.-]{1,128}+)\\{0,7}(?:["']\]?)?[ \t]*+[=:][ \t]*+)"""
 )
 _QUOTED = r"""(?>(?P<quote>\\{0,7}["'])(?P<quoted>(?s:\\.|.)*?)(?:(?P=quote)|\Z))(?![\w"'])"""
 # A shell joins what touches a closing quote to the value, as in 'it'"'"'s'.
@@ -88,6 +90,12 @@ def redact(text: str, *, environment: bool = False) -> tuple[str, list[str]]:
     return text, list(redactor.found)
 
 
+def redact_name(name: str) -> tuple[str, list[str]]:
+    """For a metric, whose name may hold a test's parameters, and names no value."""
+    redactor = _Redactor(environment=False)
+    return redactor.known(name), list(redactor.found)
+
+
 class _Redactor:
     def __init__(self, environment: bool) -> None:
         self.environment = environment
@@ -104,13 +112,16 @@ class _Redactor:
                 pass
         if _NUL in text:
             return _NUL.join(map(self.text, text.split(_NUL)))
+        return self._assignments(self.known(text))
+
+    def known(self, text: str) -> str:
         text, shapes = _SHAPES.subn(MARK, text)
         without_logins = _LOGINS.sub(lambda match: match[match.lastindex or 0] + MARK, text)
         if shapes:
             self.found["a well-known kind of key or token"] = None
         if without_logins != text:
             self.found["a login"] = None
-        return self._assignments(without_logins)
+        return without_logins
 
     def _hides(self, name: object, value: object, at_least: Name = Name.HARMLESS) -> bool:
         name, value = _as_text(name), _as_text(value)
@@ -158,7 +169,7 @@ class _Redactor:
             name, position = named[named.lastindex or 0], named.end()
             if (kind := self._kind(name)) is Name.HARMLESS:
                 continue
-            value = self._extent(text, named).match(text, position)
+            value = self._extent(text, named, kind).match(text, position)
             assert value
             group = "quoted" if value["quote"] else 0
             # In a sentence, such as "the first pass: slower", a doubtful word does not name a short value.
@@ -176,15 +187,26 @@ class _Redactor:
             position = value.end()
         return "".join([*pieces, text[done:]])
 
-    def _extent(self, text: str, named: re.Match[str]) -> re.Pattern[str]:
+    def _extent(self, text: str, named: re.Match[str], kind: Name) -> re.Pattern[str]:
         """The pattern that finds where this name's value ends."""
-        start = named.start()
-        if not self.environment or named[0].startswith("--"):
+        start, margin = named.start(), _STARTS_LINE.search(text, max(named.start() - 64, 0), named.start())
+        if named[0].startswith("--"):
             return _VALUE
-        if _STARTS_LINE.search(text, max(start - 64, 0), start):
+        is_yaml = margin and named[0].rstrip().endswith(":") and kind >= Name.LIKELY
+        if margin and is_yaml and (not self.environment or text.startswith(("\r", "\n"), named.end())):
+            return _yaml_value(len(margin[0]))
+        if not self.environment:
+            return _VALUE
+        if margin:
             return _VARIABLE
         before = text[start - 1]
         return _UP_TO[before] if before in _UP_TO and before not in named[0] else _VALUE
+
+
+@functools.cache
+def _yaml_value(indent: int) -> re.Pattern[str]:
+    """The rest of a key's line, and the lines that belong under it."""
+    return re.compile(rf"{_QUOTED}|[^\r\n]*+(?:[\r\n]++ {{{indent}}}(?: |- )[^\r\n]*+)*+")
 
 
 def _as_text(value: object) -> object:

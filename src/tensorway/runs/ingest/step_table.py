@@ -1,5 +1,6 @@
 """Tells a table that has a row for each step from one that has a row for each run, and sums the steps up."""
 
+import collections
 import itertools
 import json
 import math
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorway.runs import metrics
+from tensorway.runs.errors import InvalidRowError
 from tensorway.runs.ingest import steps
 from tensorway.runs.ingest.parsed import ReadOptions
 from tensorway.runs.ingest.table import Record
@@ -22,6 +24,7 @@ _STEP = re.compile(
 )
 _EPOCH = re.compile(r"(.*/)?epoch", re.IGNORECASE)
 _RANK = re.compile(r"(local_|global_)?rank|host|process", re.IGNORECASE)
+_SO_FAR = re.compile(r"error|peak|max.*mem", re.IGNORECASE)
 _OF_A_RUN = ("run_id", "experiment_id", "git_commit", *SERIES_FIELDS)
 _NAMES_A_RUN = re.compile(r"(run[ _]?|job[ _]?)?(name|id)|job|seed|trial", re.IGNORECASE)
 
@@ -48,14 +51,49 @@ def summed_up(records: list[Record], options: ReadOptions, notes: list[str]) -> 
     summaries = []
     for some in runs.values():
         rows = _last_attempt([row for _, row in some], counters, notes)
+        _check_unmixed(rows, counters, ranks)
         summary = _summary(rows, counters, ranks, options, notes)
-        # Where a loss is NaN only now and then, that stands for an empty cell, as between evaluations.
-        for name, value in not_finite[id(rows[-1])].items():
-            has = [name in row.get("named_metrics", ()) for row in rows]
-            if metrics.is_loss(name) and has[0] and has == sorted(has, reverse=True):
-                summary["named_metrics"][name] = value
+        summary["named_metrics"] |= _diverged(rows, [not_finite[id(row)] for row in rows])
         summaries.append((some[0][0], summary))
     return summaries
+
+
+def _diverged(rows: list[dict[str, Any]], not_finite: list[dict[str, float]]) -> dict[str, float]:
+    """The losses that ended as NaN. In a column with no empty cell, NaN may stand for one, as between evaluations."""
+    finite = [row.get("named_metrics", {}) for row in rows]
+    has_a_loss, found = any(map(metrics.is_loss, set().union(*finite))), {}
+    for name in filter(metrics.is_loss, dict.fromkeys(itertools.chain.from_iterable(not_finite))):
+        cells = "".join(
+            "1" if name in one else "n" * (name in other) for one, other in zip(finite, not_finite, strict=True)
+        )
+        *gaps, end = cells.split("1")
+        is_past_its_gaps = len(end) > max(map(len, gaps)) if gaps else not has_a_loss
+        if end and (len(cells) < len(rows) or is_past_its_gaps):
+            found[name] = math.nan
+    return found
+
+
+def _check_unmixed(rows: list[dict[str, Any]], counters: list[str], ranks: list[str]) -> None:
+    """Where most steps give one metric under two labels, such as train and val, either could be the run's."""
+    seen: dict[tuple[object, ...], str] = {}
+    clashes = collections.defaultdict[str, list[tuple[str, str]]](list)
+    for row in rows:
+        given = frozenset(metrics.COLUMNS.values() & row.keys() | row.get("named_metrics", {}).keys()) - {
+            *counters,
+            *ranks,
+        }
+        for name, label in _labels(row).items():
+            firsts = {seen.setdefault((name, metric, _position(row, counters)), str(label)) for metric in given}
+            if (others := firsts - {str(label)}) and not _RANK.fullmatch(name):
+                clashes[name].append((min(others), str(label)))
+    steps_in_all = len({_position(row, counters) for row in rows})
+    for name, pairs in clashes.items():
+        [((one, other), times)] = collections.Counter(pairs).most_common(1)
+        if times > max(steps_in_all / 2, 1):
+            raise InvalidRowError(
+                f"Its steps come twice, with {name!r} as {one[:40]!r} and as {other[:40]!r}. "
+                "Keep the rows of one, or if they are two runs, call that column 'name'."
+            )
 
 
 def _find_counter(rows: list[dict[str, Any]]) -> None:
@@ -77,7 +115,7 @@ def _pop_not_finite(values: dict[str, Any]) -> dict[str, float]:
     odd = {
         name: named.pop(name)
         for name, value in list(named.items())
-        if isinstance(value, float) and not math.isfinite(value)
+        if isinstance(value, float) and (math.isnan(value) or (math.isinf(value) and not metrics.is_loss(name)))
     }
     if odd and not named:
         del values["named_metrics"]
@@ -95,14 +133,18 @@ def _last_attempt(rows: list[dict[str, Any]], counters: list[str], notes: list[s
     return rows
 
 
-def _identity(values: dict[str, Any]) -> str:
+def _labels(values: dict[str, Any]) -> dict[str, Any]:
+    """A row's cells of text."""
     others = values.get("workload_others", "")
     try:
-        labels = dict(json.loads(others)) if others else {}
+        return {str(name): label for name, label in dict(json.loads(others)).items()} if others else {}
     except (ValueError, TypeError, RecursionError):
-        labels = {"name": others}
-    labels |= values.get("named_metrics", {})
-    own = [each for each in labels.items() if _NAMES_A_RUN.fullmatch(str(each[0]))]
+        return {"name": others}
+
+
+def _identity(values: dict[str, Any]) -> str:
+    labels = _labels(values) | values.get("named_metrics", {})
+    own = [each for each in labels.items() if _NAMES_A_RUN.fullmatch(each[0])]
     return repr([own, *map(values.get, _OF_A_RUN)])
 
 
@@ -125,7 +167,7 @@ def _rises(runs: list[list[Record]], counters: Sequence[str], *, has_ranks: bool
 def _is_speed(name: str, values: list[float]) -> bool:
     """A time that only ever rises is the time so far."""
     is_total = len(values) > 3 and all(before < after for before, after in itertools.pairwise(values))
-    return bool(metrics.direction(name)) and not metrics.grows_with_steps(name) and not is_total
+    return bool(metrics.direction(name)) and not (metrics.grows_with_steps(name) or _SO_FAR.search(name) or is_total)
 
 
 def _summary(
@@ -146,7 +188,9 @@ def _summary(
     steady = [row["metrics_step_time"] for row in after_warmup if row.get("metrics_step_time")]
     doubt = steps.doubt(steady, timed[: len(timed) - len(steady)]) if timed or not after_warmup else None
     speeds = [(last, column) for name, column in metrics.COLUMNS.items() if name != "e2e_time" and column in last]
-    speeds += [(named, name) for name in named if _is_speed(name, [row[name] for row in after_warmup if name in row])]
+    speeds += [
+        (named, name) for name in named if _is_speed(name, [row[name] for row in by_step.values() if name in row])
+    ]
     for holder, name in speeds:
         if (values := [row[name] for row in after_warmup if name in row]) and not doubt:
             holder[name] = statistics.median(values)

@@ -1,5 +1,6 @@
 """The trainer_state.json of Hugging Face's Trainer."""
 
+import math
 from typing import Any
 
 from tensorway.runs import metrics
@@ -25,6 +26,9 @@ def read(source: Source, state: dict[str, Any]) -> ParsedRun:
     }
     if not figures:
         raise source.error(None, "Its log_history holds no figures.")
+    # Trainer logs a loss that is not finite as 0.
+    if last.get("loss") == 0 and not math.isfinite(last.get("grad_norm") or 0):
+        figures["loss"] = math.nan
     columns = {column: figures.pop(name, None) for name, column in _COLUMNS.items()}
     # train_batch_size is that of one process, before accumulation, so it is not the global batch.
     settings = {name: state.get(name) for name in ("train_batch_size", "epoch", "total_flos", "num_input_tokens_seen")}
@@ -35,9 +39,15 @@ def read(source: Source, state: dict[str, Any]) -> ParsedRun:
         "named_metrics": figures,
         "configs_other": settings,
     }
-    if "train_steps_per_second" in figures:
-        note = "It has no step time, since Trainer times only the whole run, with its evaluations and checkpoints."
-    else:
+    if "train_steps_per_second" not in figures:
         values["metrics_e2e_time"] = None
         note = "It was saved before training ended, so it lacks the run's times. Import what save_state() writes."
+    # The rate is rounded to three places.
+    elif (figures["train_steps_per_second"] + 0.001) * last.get("train_runtime", math.inf) < 0.99 * state[
+        "global_step"
+    ]:
+        values["metrics_e2e_time"] = None
+        note = "It has no total time, since it was resumed, and Trainer timed only the steps after that."
+    else:
+        note = "It has no step time, since Trainer times only the whole run, with its evaluations and checkpoints."
     return ParsedRun(source, values, [note])

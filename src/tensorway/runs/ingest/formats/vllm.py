@@ -31,7 +31,7 @@ def _serve(result: dict[str, Any]) -> dict[str, Any]:
     # Figures under different loads are not comparable, so the load is part of the series.
     load = [f"{sent} requests"]
     if done:
-        load.append(f"about {_rounded(result['total_input_tokens'] / done)} tokens in")
+        load.append(f"about {_rounded(result['total_input_tokens'] / done, steps=2)} tokens in")
     if done and "total_output_tokens" in result:
         load.append(f"{_rounded(result['total_output_tokens'] / done)} out")
     for name in ("request_rate", "burstiness", "max_concurrency", "ramp_up_start_rps", "ramp_up_end_rps"):
@@ -70,6 +70,6 @@ def _latency(result: dict[str, Any]) -> dict[str, Any]:
     return {"benchmark_type": "vllm latency", "named_metrics": {"avg_latency_seconds": result["avg_latency"]} | figures}
 
 
-def _rounded(tokens: float) -> int:
-    """To a power of two, since a model's answers differ a little in length from run to run."""
-    return 1 << round(math.log2(max(tokens, 1)))
+def _rounded(tokens: float, steps: int = 1) -> int:
+    """To so many steps for each doubling, since lengths differ a little from run to run, those of answers most."""
+    return round(math.exp2(round(steps * math.log2(max(tokens, 1))) / steps))
