@@ -174,7 +174,7 @@ def test_pages_keep_their_memory_and_notice_when_it_moves(local):
     tensor = torch.full((2, 1 << 18), 7, dtype=torch.uint8)
     pages, storage = Pages([tensor]), tensor.untyped_storage()
     twin = copy.deepcopy(pages)
-    tensor.data = torch.zeros(1, dtype=torch.uint8)
+    del tensor
     gc.collect()
     assert local.put(["a"], pages[:1]).ok
     blocks = pages[:1]
@@ -183,3 +183,19 @@ def test_pages_keep_their_memory_and_notice_when_it_moves(local):
         local.get_into(["a"], blocks)
     assert local.put(["b"], twin[:1]).ok
     assert local.get(["a", "b"]) == [b"\7" * (1 << 18)] * 2
+
+
+def test_a_tensor_that_was_given_other_memory_is_refused(local):
+    tensor = torch.zeros(4, 64)
+    pages = Pages([tensor])
+    tensor.data = torch.ones(4, 64)
+    with pytest.raises(UsageError, match="moved or been freed"):
+        local.put(["a"], pages[[0]])
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint4])
+def test_a_strided_tensor_is_stored_bit_for_bit_with_pages_or_without(local, dtype):
+    tensor = torch.tensor([[[2, 0], [255, 1]]], dtype=torch.uint8).transpose(1, 2).view(dtype)
+    assert local.put(["plain"], [tensor]).ok
+    assert local.put(["paged"], Pages([tensor])[[0]]).ok
+    assert local.get(["plain", "paged"]) == [bytes([2, 255, 0, 1])] * 2

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 from tensorway import _native
@@ -66,6 +67,24 @@ def device_of(tensor: "torch.Tensor") -> int:
     return tensor.get_device() if tensor.is_cuda else _native.HOST
 
 
+def as_integers(tensor: "torch.Tensor") -> "torch.Tensor":
+    """Copies of integers keep every bit, which those of booleans and NaNs need not."""
+    import torch
+
+    plain = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(tensor.itemsize, tensor.dtype)
+    return tensor.detach().resolve_conj().resolve_neg().view(plain)
+
+
+def may_overlap(dimensions: Iterable[tuple[int, int]], itemsize: int) -> bool:
+    """Whether a stride falls short of what the smaller ones reach, as after expand() or unfold()."""
+    reach = itemsize
+    for stride, length in sorted((abs(stride), length) for length, stride in dimensions if length > 1):
+        if stride < reach:
+            return True
+        reach += stride * (length - 1)
+    return False
+
+
 def _tensor_place(tensor: "torch.Tensor", writable: bool) -> tuple[int, int, int, object]:
     # From now on, ordinary tensors never get this far.
     _native.register_tensor_type(sys.modules["torch"].Tensor)
@@ -73,7 +92,7 @@ def _tensor_place(tensor: "torch.Tensor", writable: bool) -> tuple[int, int, int
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         if writable:
             raise _not_contiguous()
-        tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+        tensor = as_integers(tensor).contiguous()
     return tensor.data_ptr(), tensor.nbytes, device_of(tensor), tensor
 
 

@@ -35,14 +35,16 @@ class Pages:
             raise TypeError("Pages takes a list of arrays or tensors. For a single one, write [it].")
         if isinstance(tensors, Mapping):
             raise TypeError("Pages takes a list of arrays or tensors, not a dict. Pass its values, in a fixed order.")
-        self._tensors = [_alias(each) for each in tensors]
+        given = list(tensors)
+        self._tensors = [_alias(each) for each in given]
         if len(counts := sorted({len(each) for each in self._tensors})) != 1:
             raise UsageError(
                 f"Pages needs one or more tensors with the same number of blocks, and these have {counts or 'none'}. "
                 "Make the block the first dimension of each."
             )
         self._count = counts[0]
-        self._movable = [each for each in self._tensors if buffers.is_tensor(each)]
+        # Not their aliases, which stay behind when `module.to()` gives a tensor other memory.
+        self._movable = [each for each in given if buffers.is_tensor(each)]
         self._addresses = _addresses_of(self._movable)
         layouts = [_layout(each) for each in self._tensors if math.prod(each.shape)]
         self._is_writable = all(layout.is_writable for layout in layouts)
@@ -163,12 +165,9 @@ def _alias(tensor: Any) -> Any:
         if tensor.dtype.hasobject:
             raise TypeError("An array of Python objects holds only pointers. Use a numeric dtype.")
         return sys.modules["numpy"].asarray(tensor).view(f"V{tensor.itemsize}")
-    import torch
-
     if tensor.is_conj() or tensor.is_neg():
         raise UsageError("A tensor of Pages is a conjugate or negative view. Pass the tensor that it was made from.")
-    plain = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(tensor.itemsize, tensor.dtype)
-    return tensor.detach().view(plain)
+    return buffers.as_integers(tensor)
 
 
 def _layout(tensor: Any) -> _Layout:
@@ -180,21 +179,11 @@ def _layout(tensor: Any) -> _Layout:
         strides = tensor.strides
     # A dimension of length one has no place in memory, whatever its stride says.
     outer = [(length, stride) for length, stride in zip(tensor.shape[1:], strides[1:], strict=True) if length > 1]
-    is_writable = is_writable and not _may_overlap([(len(tensor), strides[0]), *outer], tensor.itemsize)
+    is_writable = is_writable and not buffers.may_overlap([(len(tensor), strides[0]), *outer], tensor.itemsize)
     run_bytes = tensor.itemsize
     while outer and outer[-1][1] == run_bytes:
         run_bytes *= outer.pop()[0]
     return _Layout(address, device, strides[0], outer, run_bytes, is_writable)
-
-
-def _may_overlap(dimensions: list[tuple[int, int]], itemsize: int) -> bool:
-    """Whether a stride falls short of what the smaller ones reach, as after expand() or unfold()."""
-    reach = itemsize
-    for stride, length in sorted((abs(stride), length) for length, stride in dimensions if length > 1):
-        if stride < reach:
-            return True
-        reach += stride * (length - 1)
-    return False
 
 
 def _runs(layouts: Iterable[_Layout]) -> bytes:

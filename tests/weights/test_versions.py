@@ -334,7 +334,8 @@ def test_bad_arguments_are_refused_with_their_cause(node, out, source):
         (lambda: out.publish({"a": [1.0]}), TypeError, "'a' is a list"),
         (lambda: out.publish({"a": torch.ones(2, device="meta")}), TypeError, "no memory"),
         (lambda: out.publish({"a": torch.ones(2).to_sparse()}), TypeError, "sparse"),
-        (lambda: source.load_into({"a": torch.ones(1).expand(2)}), UsageError, "expanded"),
+        (lambda: source.load_into({"a": torch.ones(1).expand(2)}), UsageError, "overlapping"),
+        (lambda: source.load_into({"a": torch.ones(6).unfold(0, 3, 1)}), UsageError, "overlapping"),
         (lambda: source.load_into({"a": torch.ones(2)}, version=0), UsageError, "from 1"),
         (lambda: source.load_into({"a": torch.ones(2)}, wait=-1), UsageError, "wait"),
         (lambda: (out.close(), out.publish({"a": torch.ones(2)})), UsageError, "publisher is closed"),
@@ -348,3 +349,28 @@ def test_a_newer_format_is_refused(source):
     source._repository.put_records([source._repository.key("manifest", 1)], [b"\x02"])
     with pytest.raises(VersionError, match="Upgrade"):
         source.tensors()
+
+
+@pytest.mark.parametrize("is_one_publisher", [True, False])
+def test_deltas_for_late_subscribers_give_way_to_new_versions(start_node, opened, is_one_publisher):
+    node = start_node("--quota", "weights=18MiB", memory="32MiB")
+    state = {f"layer{seed}": model(seed, mib=1)["embed"] for seed in range(15)}
+    late, replica, out = opened(Subscriber, address=node.address), blank(state), opened(Publisher, address=node.address)
+    for number in range(1, 14):
+        assert out.publish(step(state, number, 0.05)).number == number
+        if number % 6 == 1:
+            late.load_into(replica)
+            assert same(replica, state)
+        if not is_one_publisher:
+            out.close()
+            out = opened(Publisher, address=node.address)
+
+
+def test_a_new_subscriber_fetches_only_the_small_tensors_that_it_lacks(start_node, opened):
+    address, state = start_node(memory="160MiB").address, {}
+    out, source = opened(Publisher, address=address), opened(Subscriber, address=address)
+    for layer in range(24):
+        state |= {f"{layer}.adapter": torch.ones(8), f"{layer}.weight": torch.ones(MIB * 3 // 4) * layer}
+    out.publish(state)
+    replica = {name: torch.zeros(8) if "adapter" in name else tensor.clone() for name, tensor in state.items()}
+    assert source.load_into(replica).fetched_bytes == 24 * 32

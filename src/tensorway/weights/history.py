@@ -1,7 +1,7 @@
 """A name's recent versions, and the ways from one state of a chunk to another."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -126,6 +126,18 @@ class History:
             if entry.delta:
                 route = (Step(entry, False), *route)
             number -= 1
+
+    def oldest_needed(self, oldest_kept: int, entries: Iterable[Entry] = ()) -> int:
+        """As far back as the versions from `oldest_kept` on reach, with their homes and those of `entries`."""
+        kept = filter(None, map(self.snapshot, range(oldest_kept, self.newest.number + 1)))
+        every = [*entries, *(entry for snapshot in kept for entry in snapshot.manifest.entries)]
+        return min([oldest_kept, *(home.base for entry in every for home in entry.homes)])
+
+    def free_spare_deltas(self) -> bool:
+        """Deletes those that only help subscribers who are behind. Returns whether there were any."""
+        numbers = range(self.newest.oldest_known + 1, self.oldest_needed(self.newest.oldest_kept) + 1)
+        deltas = (each for snapshot in filter(None, map(self.snapshot, numbers)) for each in snapshot.deltas)
+        return any(self.repository.data.delete([self.repository.key("delta", *each) for each in deltas]))
 
     def needed_keys(self) -> set[str]:
         """Every pinned key that a reader of this history may ask for."""

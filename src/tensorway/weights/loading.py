@@ -160,7 +160,9 @@ def _view(data: Bytes, part: _Part) -> Bytes:
 def _is_unknown(parts: list[_Part], history: History) -> bool:
     """Whether a sample shows no trace of a recent version, so that reading the rest would only cost time."""
     whole = [part for part in parts if part.is_whole]
-    samples = whole[:: len(whole) // _SAMPLES or 1]
+    # By bytes, or the sample could fall on one small tensor of each layer.
+    weights = [part.chunk.nbytes for part in whole]
+    samples = random.Random(0).choices(whole, weights, k=_SAMPLES) if whole else []
     found = checksums([(part.shard, part.box) for part in samples])
     return bool(samples) and not any(map(history.has_seen, [part.chunk for part in samples], found))
 

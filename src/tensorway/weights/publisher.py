@@ -1,6 +1,7 @@
 """Publishes versions: stage the data, commit the manifest, then free what no version needs any more."""
 
 import contextlib
+import logging
 import operator
 import secrets
 import threading
@@ -21,13 +22,16 @@ from tensorway.weights.manifest import Entry, Layout, Manifest, Version, content
 from tensorway.weights.ranks import Ranks
 from tensorway.weights.repository import Key, Repository
 from tensorway.weights.staging import Carried, Staging
-from tensorway.weights.sweeping import sweep, sweep_other_names
+from tensorway.weights.sweeping import make_room, sweep
 from tensorway.weights.tensors import Progress, Shard, no_progress, shards_of
 
 MAX_KEEP = 1024
 # Deltas outlast their versions, for subscribers that have fallen behind: this many, up to this share of the model.
+# Any publisher that lacks room deletes them.
 _CATCH_UP_VERSIONS = 16
 _CATCH_UP_SHARE = 0.25
+
+log = logging.getLogger("tensorway.weights")
 
 
 class Publisher:
@@ -91,7 +95,7 @@ class Publisher:
                 for claim in self._claims:
                     claim.close()
             except NoRoomError:
-                if not ranks.on_leader(lambda: sweep_other_names(self._repository)):
+                if not ranks.on_leader(lambda: make_room(self._repository)):
                     raise
             return self._attempt(ranks, layout, parts, files, progress)
 
@@ -202,15 +206,12 @@ class Publisher:
         if not (history := self._history):
             return 1
         newest = history.newest.number
-        kept = (snapshot for number in range(oldest_kept, newest + 1) if (snapshot := history.snapshot(number)))
-        every = [*entries, *(entry for snapshot in kept for entry in snapshot.manifest.entries)]
-        oldest, spare = newest, 0 if self._carried.crowded else _CATCH_UP_SHARE * nbytes
+        oldest, spare = newest, _CATCH_UP_SHARE * nbytes
         while oldest > newest + 1 - _CATCH_UP_VERSIONS and (snapshot := history.snapshot(oldest)):
             if (spare := spare - snapshot.manifest.delta_bytes) < 0:
                 break
             oldest -= 1
-        bases = (home.base for entry in every for home in entry.homes)
-        return max(min(oldest, oldest_kept, *bases), history.newest.oldest_known)
+        return max(min(oldest, history.oldest_needed(oldest_kept, entries)), history.newest.oldest_known)
 
     def _store_files(self, files: Mapping[str, bytes]) -> dict[str, list[str]]:
         ids = {}
@@ -224,9 +225,17 @@ class Publisher:
         """A folder's configuration still describes the model that a trainer has made of it."""
         last = self._history.snapshot(self._history.newest.number) if self._history else None
         shapes = {(spec.name, spec.shape) for spec in layout.specs}
-        return (
-            last.manifest.files if last and all((each.name, each.shape) in shapes for each in last.layout.specs) else {}
-        )
+        if not last or not last.manifest.files:
+            return {}
+        if other := next((each.name for each in last.layout.specs if (each.name, each.shape) not in shapes), None):
+            log.warning(
+                "This version of %r lacks %s, or has it in another shape, so it drops the configuration. "
+                "To bring one back, publish a folder.",
+                self._repository.name,
+                other,
+            )
+            return {}
+        return last.manifest.files
 
     def _delete_displaced(self, manifest: Manifest) -> None:
         before = self._history.needed_keys() if self._history else set()

@@ -125,7 +125,7 @@ class Staging:
                 results = cache.put(keys, [shard.read(chunk) for shard, chunk, _, _ in batch], pin=True)
                 if Status.UNAVAILABLE in results or not may_delete():
                     return
-                if not any(results):
+                if not any(results) and not (self._history and self._history.free_spare_deltas()):
                     break
                 cache.delete([key("whole", old, tag) for _, _, tag, old in itertools.compress(batch, results)])
                 batch = [each for each, status in zip(batch, results, strict=True) if not status]

@@ -31,21 +31,22 @@ def sweep(repository: Repository, claim: Claim, keys: set[Key]) -> History | Non
     return history
 
 
-def sweep_other_names(repository: Repository) -> bool:
-    """Those that have no publisher, and may never have one again. Returns whether any had something left."""
+def make_room(repository: Repository) -> bool:
+    """Frees every name's spare deltas, and the leftovers of names that have no publisher. Says if there were any."""
     by_name = defaultdict[str, set[Key]](set)
     for key in repository.keys_of_every_name():
         by_name[key.name].add(key)
-    has_swept = False
-    for name in by_name.keys() - {repository.name}:
+    has_freed = False
+    for name, keys in by_name.items():
         other = repository.renamed(name)
         with contextlib.suppress(TensorwayError):
-            newest = other.newest()
-            if _leftovers(History(other, newest) if newest else None, by_name[name]):
+            history = History(other, newest) if (newest := other.newest()) else None
+            has_freed |= bool(history and history.free_spare_deltas())
+            if name != repository.name and _leftovers(history, keys):
                 with contextlib.closing(Claim(other)) as claim:
                     sweep(other, claim, claim.acquire())
-                has_swept = True
-    return has_swept
+                has_freed = True
+    return has_freed
 
 
 def _leftovers(history: History | None, keys: set[Key]) -> set[str]:

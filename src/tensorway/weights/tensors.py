@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from tensorway import host
+from tensorway import buffers, host
 from tensorway.errors import UsageError, VersionError
 from tensorway.units import MIB
 from tensorway.weights.chunks import CHUNK_BYTES, Bytes, Checksum, Chunk, Spec
@@ -19,8 +19,6 @@ from tensorway.weights.chunks import CHUNK_BYTES, Bytes, Checksum, Chunk, Spec
 # What is in hand at once. A few copies of this bound the memory that publishing and loading take.
 _BATCH_BYTES = 32 * MIB
 _MOST_THREADS = 8
-# Copies of integers keep every bit, which those of booleans and NaNs need not.
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Progress = Callable[[int, int], object]
 
@@ -48,11 +46,11 @@ class Shard:
             local = tensor.to_local().detach()
         if local.numel() and not _has_memory(local):
             raise TypeError(f"{name} has no memory of its own: it is on the meta device, freed, or a wrapper.")
-        repeats = any(size > 1 and not stride for size, stride in zip(local.shape, local.stride(), strict=True))
+        repeats = buffers.may_overlap(zip(local.shape, local.stride(), strict=True), 1)
         if writable and local.numel() and (repeats or local.is_conj() or local.is_neg()):
-            raise UsageError(f"{name} is an expanded, conjugate or negated view, which cannot be written. Clone it.")
+            raise UsageError(f"{name} is an overlapping, conjugate or negated view, which cannot be written. Clone it.")
         self._tensor = tensor
-        self._local = local.resolve_conj().resolve_neg().view(_INTEGERS.get(local.itemsize, local.dtype))
+        self._local = buffers.as_integers(local)
 
     @property
     def identity(self) -> Hashable:
