@@ -6,6 +6,7 @@ HIGHER = """
     mfu tokens_per_second tflops_per_second ops/ms tok/s it/s samples/sec GB/s MiB/s req/min ops_per_ns tokens/s/gpu
     output_throughput throughput_tok_s memory_bandwidth eval/accuracy hit_rate qps samplesPerSecond
     tokens/gpu/s tokens_per_gpu_seconds steps_per_hour kernels_per_second
+    all_to_all_bandwidth text_to_sql_accuracy it/min batches_per_minute queries_per_hour
 """
 LOWER = """
     step_time e2e_time p99_ms mean_ttft_ms latency_ns latency_s decode_us ns/op s/it ms_per_token small_files_seconds

@@ -53,7 +53,10 @@ _BAD_COUNT = (
 )
 # Much that is counted by the minute or the hour is a cost, so there the name must tell of work.
 _SLOW_RATE = r"(?:per|/) (?:minutes?|min|hours?|h)"
-_WORK = r"(?:tok(?:en)?|sample|example|seq(?:uence)?|image|req(?:uest)?|prompt|step|iteration|epoch|row|[kmgt]i?b)s?"
+_WORK = (
+    r"(?:tok|token|sample|example|seq|sequence|image|frame|req|request|query|querie|prompt|step|it|iter|iteration"
+    r"|batch|batche|epoch|row|op|[kmgt]i?b)s?"
+)
 
 
 def metrics_of(run: Run) -> dict[str, float]:
@@ -86,7 +89,7 @@ def direction(name: str) -> Direction | None:
     if words.endswith(" median seconds"):
         return "lower"
     words = re.sub(r"\bmemory (?=bandwidth|throughput)|\bend to end\b|\b(?:cold|warm) start\b", "", words)
-    if has(_DOUBT) or has(rf"to (?:\w+ )?(?:{_GAIN})") or (has(_SLOW_RATE) and not has(_WORK) and not has(_COST)):
+    if has(_DOUBT) or has(rf"{_WORK} to (?:\w+ )?accuracy") or (has(_SLOW_RATE) and not has(_WORK) and not has(_COST)):
         return None
     if has(_RATE) or has(_GAIN):
         return None if has(_COST) or has(_BAD_COUNT) or (has(_TIME) and not has(_RATE)) else "higher"

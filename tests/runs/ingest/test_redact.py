@@ -224,6 +224,8 @@ def test_a_write_says_what_it_redacted(register, cli):
     [
         "wandb_api_key:\n  desc: null\n  value: leak\nsteps: 5",
         "client:\r\n  api_key: >-\r\n    leak\r\n\r\n    leak\r\n  steps: 5",
+        "db_password: leak29fjq0Zm1aaB  # ours\ncommand: connect leak29fjq0Zm1aaB --steps 5",
+        'train --password "-leak" --steps 5',
         "passwords:\n- leak\nsteps: 5",
         "password: my own leak\nsteps: 5",
         "train.py --hf-token \\\n  leak \\\n  --steps 5",
@@ -239,8 +241,17 @@ def test_a_secret_goes_whole_wherever_its_lines_break(text, environment):
     assert ("leak" in redacted, "steps" in redacted, redact(redacted)) == (False, True, redacted)
 
 
-def test_a_container_of_azure_is_no_login():
-    assert redact(text := "abfss://c4@account.internal/en") == text
+@pytest.mark.parametrize(
+    "text", ["abfss://c4@account.internal/en", "hf_token: null  # set later", "token: 4096, loss: 2.3, lr: 0.1"]
+)
+def test_what_only_looks_like_a_secret_stays(text):
+    assert redact(text) == text
+
+
+def test_a_metric_of_words_keeps_its_name(register):
+    ledger, named = register(), {"hf_generate_tokens_per_second": 1, "eval/hf_hellaswag_accuracy_norm": 2}
+    ledger.write([run("a", named_metrics=named)])
+    assert ledger.get("a").named_metrics == named
 
 
 def test_a_tests_parameters_lose_their_secrets_in_a_metrics_name(register):

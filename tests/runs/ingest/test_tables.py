@@ -244,6 +244,12 @@ def test_steps_that_come_under_two_labels_are_refused_unless_those_name_runs(loa
     assert sorted(each.metrics_step_time for each in runs) == [0.3, 1.0]
 
 
+def test_ranks_may_have_labels_of_their_own(load):
+    rows = [(step, rank, f"rack-{rank}", 0.5) for step in range(12) for rank in range(2)]
+    [stored] = load(table("step,rank,place,step_time", rows), *IDS, "--chips", 8).runs
+    assert stored.metrics_step_time == 0.5
+
+
 def test_an_error_a_peak_and_a_time_so_far_are_as_they_were_last(load):
     rows = [(epoch, error, peak, 10 * epoch) for epoch, error, peak in zip(range(1, 6), "54321", "11114", strict=True)]
     [stored] = load(table("epoch,val_error,peak_memory,elapsed_seconds", rows), *IDS, "--chips", 8).runs

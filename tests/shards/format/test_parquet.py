@@ -1,5 +1,6 @@
 import datetime
 import decimal
+import gzip
 import pickle
 import random
 
@@ -162,6 +163,12 @@ def test_a_column_that_python_cannot_hold_is_named(tmp_path):
         with pytest.raises(SampleError, match=r"column 'day'.*Leave it out with columns="):
             list(data)
     assert Dataset(tmp_path, columns=["id"])[0]["id"] == 1
+
+
+def test_compressed_json_beside_parquet_is_metadata(tmp_path):
+    saved(tmp_path / "web.parquet")
+    (tmp_path / "metadata.json.gz").write_bytes(gzip.compress(b'{"rows": 60}'))
+    assert len(Dataset(tmp_path)) == 60
 
 
 def test_a_hash_of_64_bits_is_batched_exactly(tmp_path):

@@ -71,8 +71,18 @@ def test_no_retry_puts_latest_on_half_a_checkpoint(source, target, tmp_path, hal
     assert [(target / "run" / name).read_text() for name in ("latest", "step_1/w")] == ["the old one", "1"]
 
 
-@pytest.mark.parametrize(("text", "log"), [("500", "warmup500.log"), ("step1", "rank1.log"), ("50", "job_500/log")])
+@pytest.mark.parametrize(
+    ("text", "log"), [("500", "warmup500.log"), ("step1", "rank1.log"), ("50", "job_500/log"), ("0", "logs/a")]
+)
 def test_latest_does_not_name_a_log_that_shares_its_number(source, target, text, log):
     with (make(source, {"latest": text, log: ""}) / log).open("wb"):
         sync_dir(source, target, delete=True, fsync=False)
     assert (target / "latest").read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("text", "half"), [("500", "ckpt_500.pt"), ("step_500", "step_000500/w"), ("ckpt-500", "ckpt-500.safetensors")]
+)
+def test_latest_names_a_checkpoint_with_zeros_or_an_extension_too(source, target, text, half):
+    with (make(source, {"latest": text, half: ""}) / half).open("wb"), pytest.raises(SyncError, match="leads to"):
+        sync_dir(source, target, fsync=False)

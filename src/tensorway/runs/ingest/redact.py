@@ -50,7 +50,7 @@ _NAMED = re.compile(
     r"(?<![\w.-])(?:"
     # Kubernetes' YAML, a flag, a Dockerfile, a table's row, and last an assignment.
     r"""name:[ \t]++["']?([\w.-]{1,128}+)["']?\s++value:[ \t]*+"""
-    r"""|(--[\w-]{1,128}+)(?:[ \t]++(?:\\\r?\n[ \t]*+)?+|["']?\r?\n *+- )(?!["']?[-=:])"""
+    r"""|(--[\w-]{1,128}+)(?:[ \t]++(?:\\\r?\n[ \t]*+)?+(?![-=:])|["']?\r?\n *+- (?!["']?--))"""
     r"""|(?:ENV|setenv) ([\w.-]{1,128}+) ++|(?<![^\n])([\w.-]{1,128}+)\t++(?![=:])"""
     r"""|([\w.-]{1,128}+)\\{0,7}(?:["']\]?)?[ \t]*+[=:][ \t]*+)"""
 )
@@ -68,6 +68,7 @@ _VARIABLE = re.compile(
     rf"(?=\r?\n(?:{_MARGIN}[A-Za-z_][\w.-]{{0,128}}(?:=(?![=\s])| = |:\s|\t)|ENV |setenv )"
     r"|(?:[,;|] ?| )[A-Z_][A-Z\d_]{0,128}=|\r?\n?\Z)"
 )
+_FIGURE = re.compile(r"[\d.]+[,;]?\s")
 # In a quoted argument, as in --env 'NAME=a b'.
 _UP_TO = {quote: re.compile(rf"{_QUOTED}|[^{quote}]*") for quote in "\"'"}
 # `env -0` and /proc/PID/environ, as they are stored.
@@ -93,7 +94,9 @@ def redact(text: str, *, environment: bool = False) -> tuple[str, list[str]]:
 def redact_name(name: str) -> tuple[str, list[str]]:
     """For a metric, whose name may hold a test's parameters, and names no value."""
     redactor = _Redactor(environment=False)
-    return redactor.known(name), list(redactor.found)
+    # Such as hf_generate_tokens_per_second, which has the shape of a token.
+    is_plain = all(is_words(shape) for shape in _SHAPES.findall(name)) and not _LOGINS.search(name)
+    return name if is_plain else redactor.known(name), list(redactor.found)
 
 
 class _Redactor:
@@ -132,7 +135,7 @@ class _Redactor:
             return False
         is_long = isinstance(value, str) and len(value) >= MIN_KEY_CHARACTERS and not value.startswith("/")
         if is_long and (kind is Name.SECRET or not is_words(str(value))):
-            self.secrets.add(str(value))
+            self.secrets |= {str(value), *re.findall(rf"\A(\S{{{MIN_KEY_CHARACTERS},}}+) ++#", str(value))}
         self.found[_SHAPES.sub(MARK, str(name or "a listed key or token"))[:128]] = None
         return True
 
@@ -193,7 +196,13 @@ class _Redactor:
         if named[0].startswith("--"):
             return _VALUE
         is_yaml = margin and named[0].rstrip().endswith(":") and kind >= Name.LIKELY
-        if margin and is_yaml and (not self.environment or text.startswith(("\r", "\n"), named.end())):
+        is_setting = kind < Name.SECRET and _FIGURE.match(text, named.end())  # as in "token: 4096, loss: 2.3"
+        if (
+            margin
+            and is_yaml
+            and not is_setting
+            and (not self.environment or text.startswith(("\r", "\n"), named.end()))
+        ):
             return _yaml_value(len(margin[0]))
         if not self.environment:
             return _VALUE
@@ -205,8 +214,8 @@ class _Redactor:
 
 @functools.cache
 def _yaml_value(indent: int) -> re.Pattern[str]:
-    """The rest of a key's line, and the lines that belong under it."""
-    return re.compile(rf"{_QUOTED}|[^\r\n]*+(?:[\r\n]++ {{{indent}}}(?: |- )[^\r\n]*+)*+")
+    """The rest of a key's line, and the lines that belong under it, less a last comment."""
+    return re.compile(rf"{_QUOTED}|(?:[^\r\n]*+[\r\n]++(?= {{{indent}}}(?: |- )))*+(?:[ \t]*+[^\s#]\S*+)*+")
 
 
 def _as_text(value: object) -> object:

@@ -23,7 +23,7 @@ _STEP = re.compile(
     re.IGNORECASE,
 )
 _EPOCH = re.compile(r"(.*/)?epoch", re.IGNORECASE)
-_RANK = re.compile(r"(local_|global_)?rank|host|process", re.IGNORECASE)
+_RANK = re.compile(r"(local_|global_)?rank|host(name)?|process", re.IGNORECASE)
 _SO_FAR = re.compile(r"error|peak|max.*mem", re.IGNORECASE)
 _OF_A_RUN = ("run_id", "experiment_id", "git_commit", *SERIES_FIELDS)
 _NAMES_A_RUN = re.compile(r"(run[ _]?|job[ _]?)?(name|id)|job|seed|trial", re.IGNORECASE)
@@ -75,25 +75,27 @@ def _diverged(rows: list[dict[str, Any]], not_finite: list[dict[str, float]]) ->
 
 def _check_unmixed(rows: list[dict[str, Any]], counters: list[str], ranks: list[str]) -> None:
     """Where most steps give one metric under two labels, such as train and val, either could be the run's."""
-    seen: dict[tuple[object, ...], str] = {}
+    firsts: dict[tuple[float, ...], dict[str, Any]] = {}
     clashes = collections.defaultdict[str, list[tuple[str, str]]](list)
     for row in rows:
-        given = frozenset(metrics.COLUMNS.values() & row.keys() | row.get("named_metrics", {}).keys()) - {
-            *counters,
-            *ranks,
-        }
+        first = firsts.setdefault(_position(row, [*counters, *ranks]), row)
+        if first is row or not (_measured(first) & _measured(row)) - {*counters, *ranks}:
+            continue
+        earlier = _labels(first)
         for name, label in _labels(row).items():
-            firsts = {seen.setdefault((name, metric, _position(row, counters)), str(label)) for metric in given}
-            if (others := firsts - {str(label)}) and not _RANK.fullmatch(name):
-                clashes[name].append((min(others), str(label)))
-    steps_in_all = len({_position(row, counters) for row in rows})
+            if earlier.get(name, label) != label and not _RANK.fullmatch(name):
+                clashes[name].append((str(earlier[name]), str(label)))
     for name, pairs in clashes.items():
         [((one, other), times)] = collections.Counter(pairs).most_common(1)
-        if times > max(steps_in_all / 2, 1):
+        if times > max(len(firsts) / 2, 1):
             raise InvalidRowError(
                 f"Its steps come twice, with {name!r} as {one[:40]!r} and as {other[:40]!r}. "
                 "Keep the rows of one, or if they are two runs, call that column 'name'."
             )
+
+
+def _measured(row: dict[str, Any]) -> set[str]:
+    return {*(row.keys() & metrics.COLUMNS.values()), *row.get("named_metrics", ())}
 
 
 def _find_counter(rows: list[dict[str, Any]]) -> None:

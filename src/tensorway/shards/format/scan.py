@@ -21,7 +21,8 @@ def _compressed(*extensions: str) -> tuple[str, ...]:
 
 TAR = Format((*_compressed(".tar"), ".tgz", ".tbz2", ".tbz", ".txz"), webdataset.scan)
 # C4 and Dolma call their JSONL .json.gz. In a folder, though, a plain .json file is seldom data.
-JSONL = Format(_compressed(".jsonl", ".ndjson") + _compressed(".json")[1:], jsonl.scan)
+COMPRESSED_JSON = _compressed(".json")[1:]
+JSONL = Format(_compressed(".jsonl", ".ndjson") + COMPRESSED_JSON, jsonl.scan)
 PARQUET = Format((".parquet",), parquet.scan)
 _BY_EXTENSION = {extension: each for each in (TAR, JSONL, PARQUET) for extension in each.extensions} | {".json": JSONL}
 EXTENSIONS = TAR.extensions + JSONL.extensions + PARQUET.extensions

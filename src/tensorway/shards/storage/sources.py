@@ -156,10 +156,15 @@ def _find_remote(system: FileSystem, url: str) -> list[RemoteFile]:
 
 
 def _shards_among(paths: Iterable[str]) -> list[str]:
-    """A folder's tars. Its JSONL and Parquet count only if it has none, since beside tars they are metadata."""
+    """A folder's tars. Its JSONL and Parquet count only if it has none, since beside tars they are metadata.
+
+    So is a .json.gz beside Parquet.
+    """
     shards = sorted(path for path in paths if path.lower().endswith(scan.EXTENSIONS) and not _is_hidden(path))
     if tars := [path for path in shards if path.lower().endswith(scan.TAR.extensions)]:
         return tars
+    if any(path.lower().endswith(scan.PARQUET.extensions) for path in shards):
+        shards = [path for path in shards if not path.lower().endswith(scan.COMPRESSED_JSON)]
     for stem, count in collections.Counter(scan.split_name(path)[0] for path in shards).items():
         if count > 1:
             raise UsageError(
