@@ -247,6 +247,19 @@ def test_an_engine_that_could_not_resume_is_refused_at_start_up(start, model, se
         start(model, **settings).warnings()
 
 
+def test_a_back_end_whose_blocks_have_another_shape_is_refused_at_start_up(start):
+    prelude = """
+from tensorway.engines.vllm import TensorwayConnector
+
+def register(connector, caches, usual=TensorwayConnector.register_kv_caches):
+    usual(connector, {name: cache[None] for name, cache in caches.items()})
+
+TensorwayConnector.register_kv_caches = register
+"""
+    with pytest.raises(EngineError, match="Choose another attention back end"):
+        start(prelude=prelude).warnings()
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import mmap
 import os
 import re
@@ -7,7 +8,9 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
+import accelerate.hooks
 import pytest
 import torch
 import transformers
@@ -395,6 +398,45 @@ def test_a_forward_hook_needs_a_salt_and_shares_nothing_with_the_bare_model(clie
     with one_warning("forward hooks"):
         assert generate_both(plain, model, prompt()) == 0
     assert [generate_both(salted, model, prompt()) for _ in range(2)] == [0, 32]
+
+
+@pytest.mark.parametrize("where", ["on the module", "on its class", "a hook for all"])
+def test_a_replaced_forward_poisons_no_other_model(client, where):
+    model, mlp = tiny(), transformers.models.llama.modeling_llama.LlamaMLP
+    prefix, usual = PrefixCache(model, client, block_size=BLOCK), mlp.forward
+    with contextlib.ExitStack() as stack:
+        if where == "a hook for all":
+            register = torch.nn.modules.module.register_module_forward_hook
+            stack.enter_context(register(lambda module, args, output: output * 0 if type(module) is mlp else None))
+        elif where == "on its class":
+            stack.enter_context(mock.patch.object(mlp, "forward", functools.wraps(usual)(lambda _, states: states * 0)))
+        else:
+            model.model.layers[0].mlp.forward = lambda states: states * 0
+        with one_warning("replaced forward"):
+            assert generate_both(prefix, model, prompt()) == 0
+    clean = tiny()
+    assert generate_both(PrefixCache(clean, client, block_size=BLOCK), clean, prompt()) == 0
+
+
+def test_a_forward_that_is_only_placed_or_compiled_costs_no_hit(client):
+    model = tiny()
+    prefix, layers = primed(model, client), model.model.layers
+    accelerate.hooks.add_hook_to_module(layers[0], accelerate.hooks.AlignDevicesHook("cpu"))
+    layers[1].mlp.forward = torch.compile(layers[1].mlp.forward, backend="eager")
+    assert generate_both(prefix, model, prompt()) == 32
+
+
+def test_numbers_and_tensors_count_wherever_a_module_keeps_them(client):
+    model = tiny()
+    prefix, mlp = primed(model, client), model.model.layers[0].mlp
+    for change in (
+        lambda: setattr(model.model, "embedding_multiplier", 12.0),
+        lambda: setattr(mlp, "_scale", 0.5),
+        lambda: setattr(mlp, "deltas", {"a": [torch.ones(2)]}),
+        lambda: mlp.deltas["a"][0].add_(1),
+    ):
+        change()
+        assert [generate_both(prefix, model, prompt()) for _ in range(2)] == [0, 32]
 
 
 def test_the_hooks_that_transformers_leaves_behind_cost_no_hit(client):

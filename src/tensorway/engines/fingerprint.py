@@ -3,8 +3,10 @@
 import functools
 import hashlib
 import json
+import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 import xxhash
@@ -62,13 +64,31 @@ class Fingerprint:
 
 
 def plain_attributes(module: torch.nn.Module) -> dict[str, object]:
-    """Returns a module's public numbers, strings and switches, such as an adapter's scale."""
-    found = {name: value for name, value in vars(module).items() if name[0] != "_" and _is_plain(value)}
+    """Returns a module's numbers, such as an adapter's scale, and its public strings and switches."""
+    found = {
+        name: value
+        for name, value in vars(module).items()
+        if type(value) in (int, float) or (name[0] != "_" and _is_plain(value))
+    }
     # PEFT keeps these two in private attributes.
     for name in ("active_adapters", "disable_adapters"):
         if isinstance(getattr(type(module), name, None), property):
             found[name] = repr(getattr(module, name))
     return found
+
+
+def has_own_forward(module: torch.nn.Module) -> bool:
+    """Whether it runs the `forward` that its class was written with. Compiling or placing it changes no value."""
+    forward: Any = module.forward
+    if type(vars(module).get("_hf_hook")).__name__ == "AlignDevicesHook":  # Accelerate's, for a device_map
+        forward = module._old_forward
+    forward = getattr(forward, "_torchdynamo_orig_callable", forward)
+    owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+    function = vars(owner)["forward"]
+    # Unlike __module__, this is not copied by functools.wraps.
+    package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+    is_original = package in ("torch", "transformers", "kernels", owner.__module__.partition(".")[0])
+    return is_original and forward == types.MethodType(function, module)
 
 
 def _is_plain(value: object) -> bool:
@@ -80,21 +100,28 @@ def _is_plain(value: object) -> bool:
 
 
 def _own_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    for members in (module._parameters, module._buffers, vars(module)):
-        for name, value in members.items():
-            kind = type(value)
-            if kind is torch.ScriptObject:
-                raise UnreadableWeightsError(f"{type(module).__name__} keeps its weights packed")
-            if not issubclass(kind, torch.Tensor):
-                continue
-            assert isinstance(value, torch.Tensor)
-            # A subclass may keep scales or shards outside the bytes that it shows.
-            plain = kind in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
-            if not plain or value.is_meta or value.is_quantized:
-                raise UnreadableWeightsError(
-                    f"{type(module).__name__}.{name} is offloaded, sharded, sparse or quantized"
-                )
-            yield name, value
+    for name, value in _members(vars(module).items()):
+        kind = type(value)
+        if kind is torch.ScriptObject:
+            raise UnreadableWeightsError(f"{type(module).__name__} keeps its weights packed")
+        if not issubclass(kind, torch.Tensor):
+            continue
+        # A subclass may keep scales or shards outside the bytes that it shows.
+        plain = kind in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+        name = name.removeprefix("_parameters.").removeprefix("_buffers.")
+        if not plain or value.is_meta or value.is_quantized:
+            raise UnreadableWeightsError(f"{type(module).__name__}.{name} is offloaded, sharded, sparse or quantized")
+        yield name, value
+
+
+def _members(items: Iterable[tuple[object, Any]], depth: int = 3) -> Iterator[tuple[str, Any]]:
+    """With those inside dicts and lists, where torch keeps parameters, and a hand-written adapter may keep its own."""
+    for name, value in items:
+        if not isinstance(value, dict | list | tuple):
+            yield str(name), value
+        elif value and depth:
+            inner = _members(value.items() if isinstance(value, dict) else enumerate(value), depth - 1)
+            yield from ((f"{name}.{within}", each) for within, each in inner)
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ except ModuleNotFoundError as error:
     raise MissingExtraError("tensorway.engines.transformers", "transformers") from error
 
 from tensorway.engines.blocks import load_blocks, store_blocks
-from tensorway.engines.fingerprint import Fingerprint, UnreadableWeightsError, plain_attributes
+from tensorway.engines.fingerprint import Fingerprint, UnreadableWeightsError, has_own_forward, plain_attributes
 from tensorway.engines.keys import KeyScheme
 from tensorway.engines.transformers_kv import (
     Plane,
@@ -221,7 +221,9 @@ class PrefixCache:
         """Names what the model computes, as it is now."""
         check_architecture(self._model)
         if not self._salt and any(map(_hooks, self._model.modules())):
-            raise UncacheableError("it has forward hooks, which may change KV; pass a salt that names what they do")
+            raise UncacheableError(
+                "it has forward hooks or a replaced forward, which may change KV; pass a salt that names what they do"
+            )
         device = self._model.device.type
         try:
             weights = self._fingerprint.current()
@@ -262,7 +264,12 @@ def _computed_tokens(model: PreTrainedModel, call: _Call, output: Any, kv: Dynam
 
 
 def _hooks(module: torch.nn.Module) -> list[str]:
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    """A `forward` that has been replaced counts as one."""
+    everywhere = torch.nn.modules.module
+    tables = module._forward_pre_hooks, module._forward_hooks
+    tables_of_all = everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks
+    hooks = [hook for table in (*tables, *tables_of_all) for hook in table.values()]
+    hooks += [] if has_own_forward(module) else [module.forward]
     names = (getattr(hook, "__name__", type(hook).__name__) for hook in hooks)
     return [name for name in names if name not in _IDLE_HOOKS]
 
@@ -272,6 +279,8 @@ def _settings(module: torch.nn.Module) -> object:
         return plain_attributes(module), _hooks(module)
     config = module.config
     fields = {name: value for name, value in config.to_dict().items() if name not in _CONFIG_LABELS}
+    # Its other attributes tell how it was loaded.
+    fields |= {f".{name}": value for name, value in vars(module).items() if type(value) in (int, float)}
     # The round trip makes every key a string, as a saved configuration has them.
     return json.loads(json.dumps(fields, default=repr)), config._attn_implementation, _hooks(module)
 
