@@ -167,3 +167,54 @@ def test_a_published_file_name_cannot_leave_the_folder(weights, out, tmp_path):
     )
     weights("fetch", "policy", tmp_path / "fetched")
     assert [path.name for path in tmp_path.glob("**/*.json") if "state" not in str(path.parent)] == ["config.json"]
+
+
+@pytest.mark.parametrize("own", ["model.safetensors", "train.py", "templates"])
+def test_a_fetch_replaces_no_file_that_is_the_users_own(weights, out, tmp_path, own):
+    out._publish({"a": torch.ones(2)}, {"config.json": b"{}", "train.py": b"theirs", "templates/a.jinja": b""})
+    (mine := tmp_path / "mine").mkdir()
+    safetensors.torch.save_file({"a": torch.zeros(2)}, mine / own)
+    before = (mine / own).read_bytes()
+    assert f"{mine / own} is in the way" in weights("fetch", "policy", mine, code=2)
+    assert {path.name: path.read_bytes() for path in mine.iterdir()} == {own: before}
+
+
+def test_a_model_whose_tensors_are_renamed_on_loading_keeps_its_configuration(weights, out, tmp_path):
+    sizes = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2, num_local_experts=2)
+    (made := transformers.MixtralForCausalLM(config)).save_pretrained(tmp_path / "saved")
+    weights("publish", "policy", tmp_path / "saved")
+    out.publish(made.state_dict())
+    weights("fetch", "policy", tmp_path / "trained")
+    assert same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "trained").state_dict(), made.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("weight_files", "fetched"),
+    [
+        (["adapter_model"], ["adapter_config.json", "adapter_model.safetensors"]),
+        (["adapter_model", "model"], ["model.safetensors"]),
+    ],
+)
+def test_an_adapter_and_its_base_are_not_taken_for_each_other(weights, tmp_path, weight_files, fetched):
+    (saved := tmp_path / "saved").mkdir()
+    others = ["config.json", "bpe.codes", "source.spm", "tokenizer.model.v3"]
+    for name in ["adapter_config.json", "r\udce9sultats.txt", *others]:
+        (saved / name).write_text("{}")
+    for name in weight_files:
+        safetensors.torch.save_file({name: torch.ones(2)}, saved / f"{name}.safetensors")
+    weights("publish", "policy", saved)
+    weights("fetch", "policy", tmp_path / "fetched")
+    assert {path.name for path in (tmp_path / "fetched").iterdir()} == {*fetched, *others}
+
+
+def test_a_folder_whose_model_lies_in_another_file_is_refused(weights, tmp_path):
+    (saved := tmp_path / "saved").mkdir()
+    safetensors.torch.save_file({"a": torch.ones(2)}, saved / "value_head.safetensors")
+    (saved / "pytorch_model.bin").touch()
+    assert "no .safetensors files of its model" in weights("publish", "policy", saved, code=2)
+    (saved / "pytorch_model.bin").unlink()
+    (saved / "config.json").write_text('{"transformers_weights": "ema.safetensors"}')
+    assert "has its weights in ema.safetensors" in weights("publish", "policy", saved, code=2)
+    (saved / "chat_template.jinja").symlink_to("gone")
+    assert "leads nowhere" in weights("publish", "policy", saved, code=1)

@@ -33,11 +33,12 @@ from tensorway.weights.tensors import Progress, dtype_of
 
 _WEIGHTS = "model.safetensors"
 _ADAPTER = "adapter_model.safetensors"
+_ADAPTER_CONFIG = "adapter_config.json"
 _INDEX = ".safetensors.index.json"
 _FETCHED_WITH = "tensorway_files"
 _NAMES = msgspec.json.Decoder(list[str])
 _NUMBERED = re.compile(r"(.*-)\d+(-of-(\d+)\.safetensors)")
-_COMPANIONS = (".json", ".jinja", ".model", ".py", ".tiktoken", ".txt")
+_COMPANION = re.compile(r"\.(json|jinja|model(\.v\w+)?|py|tiktoken|txt|spm|codes|bpe|tokenizer|vocab)\Z")
 
 log = logging.getLogger("tensorway.weights")
 
@@ -46,9 +47,13 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
+class _Config(msgspec.Struct):
+    transformers_weights: str | None = None
+
+
 def publish_folder(publisher: Publisher, folder: Path, progress: Progress) -> Version:
     tensors: dict[str, torch.Tensor] = {}
-    for path, promised in _weight_files(folder).items():
+    for path, promised in (paths := _weight_files(folder)).items():
         try:
             # This maps the file, and reads nothing yet.
             found = safetensors.torch.load_file(path)
@@ -59,7 +64,14 @@ def publish_folder(publisher: Publisher, folder: Path, progress: Progress) -> Ve
         if twice := tensors.keys() & found.keys():
             raise UsageError(f"{folder} has {min(twice)} in two files. Remove those that are not part of the model.")
         tensors |= found
-    return publisher._publish(tensors, {name: (folder / name).read_bytes() for name in _companions(folder)}, progress)
+    files = {name: (folder / name).read_bytes() for name in _companions(folder)}
+    if list(paths) != [folder / _ADAPTER] and files.pop(_ADAPTER_CONFIG, None) is not None:
+        log.warning("Leaving out the adapter in %s. Publish it from a folder of its own.", folder)
+    with contextlib.suppress(msgspec.MsgspecError):
+        named = msgspec.json.decode(files.get("config.json", b"{}"), type=_Config).transformers_weights
+        if named not in (None, _WEIGHTS):
+            raise UsageError(f"The config.json in {folder} has its weights in {named}. Save it with save_pretrained.")
+    return publisher._publish(tensors, files, progress)
 
 
 def fetch_folder(subscriber: Subscriber, folder: Path, version: int | None, progress: Progress) -> Version:
@@ -67,14 +79,15 @@ def fetch_folder(subscriber: Subscriber, folder: Path, version: int | None, prog
     snapshot = subscriber._snapshot(version)
     companions = {name: content for name, content in subscriber._files(snapshot).items() if _is_companion(name)}
     # PEFT reads an adapter by no other name.
-    is_adapter = "adapter_config.json" in companions and "config.json" not in companions
-    target = folder / (_ADAPTER if is_adapter else _WEIGHTS)
+    target = folder / (_ADAPTER if _ADAPTER_CONFIG in companions else _WEIGHTS)
     if folder.is_file():
         raise UsageError(f"{folder} is a file. Name a folder to fetch into.")
     folder.mkdir(parents=True, exist_ok=True)
     if others := [path for path in folder.iterdir() if path.name.endswith((".safetensors", _INDEX)) and path != target]:
         raise UsageError(f"{others[0]} would be loaded along with the new weights. Fetch into another folder.")
     with _replacing(target) as file:
+        earlier = _fetched_with(target)
+        _spare_own_files(target, earlier, companions)
         # Older releases of Transformers fail on a file that does not name its format.
         metadata = {"format": "pt", _FETCHED_WITH: msgspec.json.encode(sorted(companions)).decode()}
         loaded = _load_into_file(subscriber, snapshot, file, target, metadata, progress)
@@ -83,18 +96,30 @@ def fetch_folder(subscriber: Subscriber, folder: Path, version: int | None, prog
             with _replacing(folder / name) as companion:
                 companion.write(content)
         # An earlier version's chat template, say, would still be used.
-        for name in _fetched_with(target) - companions.keys():
+        for name in (earlier or set()) - companions.keys():
             (folder / name).unlink(missing_ok=True)
     return loaded
 
 
-def _fetched_with(weights: Path) -> set[str]:
-    """The other files that the fetch of this one wrote."""
+def _fetched_with(weights: Path) -> set[str] | None:
+    """The other files that the fetch of this one wrote. None if no fetch wrote it."""
     try:
         with safetensors.safe_open(weights, "pt") as file:
-            return set(filter(_is_companion, _NAMES.decode((file.metadata() or {}).get(_FETCHED_WITH, "[]"))))
+            return set(filter(_is_companion, _NAMES.decode((file.metadata() or {}).get(_FETCHED_WITH, ""))))
     except (safetensors.SafetensorError, OSError, msgspec.MsgspecError):
-        return set()
+        return None
+
+
+def _spare_own_files(target: Path, earlier: set[str] | None, companions: dict[str, bytes]) -> None:
+    own = [target] if earlier is None and target.exists() else []
+    for name in sorted(companions.keys() - (earlier or set())):
+        path = target.parent / name
+        if path.parent.is_file():
+            own.append(path.parent)
+        elif path.is_dir() or (path.exists() and path.read_bytes() != companions[name]):
+            own.append(path)
+    if own:
+        raise UsageError(f"{own[0]} is in the way, and no fetch wrote it. Move it, or fetch into another folder.")
 
 
 def _weight_files(folder: Path) -> dict[Path, set[str]]:
@@ -113,8 +138,9 @@ def _weight_files(folder: Path) -> dict[Path, set[str]]:
         for name, file in places.items():
             files[folder / file].add(name)
         return files
-    if not (found := sorted(folder.glob("[!.]*.safetensors"))):
-        raise UsageError(f"{folder} has no .safetensors files. Save the model with save_pretrained.")
+    # Beside pickled weights, such a file is something else, as a value head is.
+    if not (found := sorted(folder.glob("[!.]*.safetensors"))) or any(folder.glob("pytorch_model*.bin")):
+        raise UsageError(f"{folder} has no .safetensors files of its model. Save the model with save_pretrained.")
     # The index is saved last, so a save that was cut short has none.
     for match in filter(None, (_NUMBERED.fullmatch(path.name) for path in found)):
         stem, ending, count = match.groups()
@@ -135,6 +161,8 @@ def _companions(folder: Path) -> Iterator[str]:
                 log.warning("Leaving out %s, which holds more than configuration.", path)
         elif _is_companion(path.name) and path.is_file():
             yield path.name
+        elif _is_companion(path.name) and not path.exists():
+            raise WeightsError(f"{path} is a link that leads nowhere. Download it again, or remove it.")
 
 
 def _shown_in(folder: Path) -> list[Path]:
@@ -143,7 +171,7 @@ def _shown_in(folder: Path) -> list[Path]:
 
 def _is_companion(name: str) -> bool:
     is_inside = re.fullmatch(r"([^./][^/]*/)?[^./][^/]*", name)
-    return bool(is_inside) and name.endswith(_COMPANIONS) and not name.endswith(".index.json")
+    return bool(is_inside) and bool(_COMPANION.search(name)) and name.isprintable() and not name.endswith(".index.json")
 
 
 def _load_into_file(

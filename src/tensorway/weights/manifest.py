@@ -5,6 +5,7 @@ forward or back. So a publisher can commit a version with its deltas alone, and 
 """
 
 import functools
+import math
 import zlib
 from dataclasses import dataclass
 from typing import TypeVar
@@ -53,6 +54,10 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
         for chunk in self.chunks:
             found[chunk.spec.name].append(chunk)
         return found | {name: found[other] for name, other in self.ties.items()}
+
+    @property
+    def elements(self) -> int:
+        return sum(math.prod(spec.shape) for spec in self.specs if spec.name not in self.ties)
 
     def checksums(self, entries: "dict[Chunk, Entry]") -> dict[Spec, Checksum]:
         chunks = self.chunks_by_name

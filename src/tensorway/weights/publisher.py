@@ -227,7 +227,9 @@ class Publisher:
         shapes = {(spec.name, spec.shape) for spec in layout.specs}
         if not last or not last.manifest.files:
             return {}
-        if other := next((each.name for each in last.layout.specs if (each.name, each.shape) not in shapes), None):
+        other = next((each.name for each in last.layout.specs if (each.name, each.shape) not in shapes), None)
+        # Transformers renames and fuses some models' tensors as it loads them.
+        if other and layout.elements != last.layout.elements:
             log.warning(
                 "This version of %r lacks %s, or has it in another shape, so it drops the configuration. "
                 "To bring one back, publish a folder.",
