@@ -87,13 +87,14 @@ void CacheStore::copy_to_disk(std::span<const u32> slots, u64 deadline, bool may
   }
 }
 
-bool CacheStore::load(int manifest_fd) {
+std::pair<bool, u64> CacheStore::load(int manifest_fd) {
   std::lock_guard lock(mutex_);
   Manifest manifest(manifest_fd, "r");
   Manifest::Head head;
-  if (!manifest.read_head(head) || head.disk_id != disk_terms_.id) return false;
+  if (!manifest.read_head(head) || head.disk_id != disk_terms_.id) return {false, 0};
   file.control().membership = head.membership;
   Stamps stamps = take_stamps(file.shape.max_keys);
+  u64 pins = 0;
   // A few rows at a time, so that their buckets' cache misses overlap.
   std::vector<std::pair<IndexWriter::Listed, Chain>> rows(32);
   for (u64 now = wall_ns(), count = rows.size(); count == rows.size();) {
@@ -101,13 +102,16 @@ bool CacheStore::load(int manifest_fd) {
       __builtin_prefetch(&file.bucket(home_bucket(file.shape, rows[count].first.fields.hash)), 1);
     }
     for (auto& [value, on_disk] : std::span(rows).first(count)) {
-      if (value.fields.size > max_value_bytes() || value.fields.has_expired(now)) continue;
+      if (value.fields.has_expired(now)) continue;
+      pins += value.fields.pin != 0;
+      if (value.fields.size > max_value_bytes()) continue;
       index_.adopt_stub(value, on_disk, stamps.of(index_.totals().keys));
       fault_point("load.row_adopted");
     }
   }
+  u64 pins_left_out = pins - std::min(pins, index_.totals().pinned_keys);
   index_.claim_stubs();
-  return !manifest.is_damaged();
+  return {!manifest.is_damaged(), pins_left_out};
 }
 
 void CacheStore::keep_only_pinned() {

@@ -113,8 +113,9 @@ class CacheStore {
   // Copies values to disk for at most about `max_ns`, and lists all that are there. If the memory is kept too, no value
   // on disk is dropped for a copy.
   Saved save(int manifest_fd, u64 folder_bytes, u64 max_ns, bool keeps_memory);
-  // Fills an empty store from a manifest. False if that is damaged, or another disk file's.
-  bool load(int manifest_fd);
+  // Fills an empty store from a manifest. False if that is damaged, or another disk file's; and how many of its pinned
+  // values found no room.
+  std::pair<bool, u64> load(int manifest_fd);
   // Drops every value that is not pinned, and gives its memory back to the system.
   void keep_only_pinned();
 

@@ -103,11 +103,54 @@ def test_nodes_that_have_all_restarted_still_know_whose_values_are_old(nodes, co
     assert seen(connect(listed(nodes))) <= {b"new", None}
 
 
-def test_a_list_is_not_guessed_at_when_its_nodes_have_restarted_and_one_is_down(nodes, connect):
+def test_a_member_that_restarts_empty_still_stands_for_its_cluster(start_node, connect):
+    nodes = [start_node(memory="4MiB") for _ in range(3)]
+    connect(listed(nodes)).close()
+    for restarted in (nodes[:1], nodes):
+        with connect(nodes[1]) as cache:
+            put_all(cache, b"old")
+        for node in restarted:
+            node.stop()
+            node.start()
+        with connect(nodes[0]) as cache:
+            put_all(cache, b"new")
+        with connect(nodes[1]) as cache:
+            assert seen(cache) == {b"new"}
+    # Nothing is left of that cluster once all have stopped.
+    for node in nodes:
+        node.stop()
+    nodes[0].start()
+    assert run("status", "--address", nodes[0].address).returncode == 0
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_look_at_one_restarted_member_costs_no_key(nodes, connect, count):
+    with connect(listed(nodes)) as cache:
+        put_all(cache, b"kept")
+    for node in nodes[:count]:
+        node.stop()
+    for node in nodes[:count]:
+        node.start()
+    assert "3 of 3 nodes up" in run("status", "--address", nodes[0].address).stdout
+    assert seen(connect(nodes[0])) == {b"kept"}
+
+
+def test_a_client_of_one_member_does_not_remove_another_that_is_restarting(nodes, connect):
+    with connect(listed(nodes)) as cache:
+        put_all(cache, b"kept")
+    nodes[0].stop()
+    cache = connect(nodes[1])
+    nodes[0].start()
+    assert seen(cache) == {b"kept"}
+
+
+def test_a_list_is_not_guessed_at_when_its_nodes_have_lost_their_notes_and_one_is_down(nodes, connect, home):
     with connect(listed(nodes)) as cache:
         put_all(cache, b"kept")
     for node in nodes:
         node.stop()
+    for note in home.rglob("*.list"):
+        note.unlink()
     for node in nodes[:2]:
         node.start()
     with pytest.raises(tensorway.UnavailableError, match=f"{nodes[2].address}.*not known"):

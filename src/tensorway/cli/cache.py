@@ -70,7 +70,8 @@ def rm(
         contextlib.suppress(VersionError),  # The nodes have no such keys.
         Cache(reach(address, transport="tcp", write_once=True), namespace) as cache,
     ):
-        if any(cache.exists(names)):
+        # A node that is down may hold one that was not found.
+        if not all(outcomes[0]) or any(cache.exists(names)):
             outcomes.append(cache.delete(names))
     if any(Status.UNAVAILABLE in results for results in outcomes):
         raise UnavailableError("A node stopped answering, so some keys may remain. Run the command again.")

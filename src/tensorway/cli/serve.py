@@ -1,5 +1,6 @@
 import logging
 import os
+import re
 import socket
 from typing import Annotated
 
@@ -150,6 +151,8 @@ def _parse_quotas(texts: list[str]) -> dict[str, int]:
         namespace, equals, size = text.rpartition("=")
         if not equals:
             raise UsageError(f"--quota is {text!r}. Write it as NAMESPACE=SIZE, like search=16GiB.")
+        if re.search(r"=\s*\d[^,;=]*[,;]", namespace):
+            raise UsageError(f"--quota is {text!r}. Give the flag once for each, or in a variable put spaces between.")
         if namespace in quotas:
             raise UsageError(f"--quota names the namespace {namespace!r} twice. Give it one size.")
         encode_namespace(namespace)

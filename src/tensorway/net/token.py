@@ -51,7 +51,7 @@ def accepted_tokens() -> list[str]:
     """For a node: its own token, and a second one while tokens are being changed."""
     second = (settings.variable("SECOND_TOKEN") or "").strip()
     if not second and (path := settings.path_variable("SECOND_TOKEN_FILE")):
-        second = read_token(path)
+        second = read_token(path, variable="TENSORWAY_SECOND_TOKEN")
     return [ensure_token(), *([_main(second)] if second else [])]
 
 
@@ -65,8 +65,8 @@ def is_exposed(path: Path) -> bool:
     return bool(stat.S_IMODE(path.stat().st_mode) & 0o077)
 
 
-def read_token(path: str | Path) -> str:
-    remedy = "Copy the node's token file there, or set TENSORWAY_TOKEN or TENSORWAY_TOKEN_FILE."
+def read_token(path: str | Path, *, variable: str = "TENSORWAY_TOKEN") -> str:
+    remedy = f"Copy the node's token file there, or set {variable} or {variable}_FILE."
     try:
         with Path(path).open("rb") as file:
             raw = file.read(MAX_TOKEN_FILE_BYTES + 1)

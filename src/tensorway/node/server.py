@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import logging
 import os
 import resource
@@ -21,7 +22,7 @@ from tensorway.net import handshake
 from tensorway.net.acceptor import MAX_HANDSHAKES, Acceptor, PendingClient
 from tensorway.net.address import Address, is_wildcard
 from tensorway.net.token import accepted_tokens
-from tensorway.node import sync_service
+from tensorway.node import list_notes, sync_service
 from tensorway.node.options import NodeOptions
 from tensorway.node.storage import Storage
 from tensorway.units import format_size
@@ -102,6 +103,10 @@ def run_node(options: NodeOptions, on_ready: Callable[[Address], None], *, stop_
         failures: list[Exception] = []
         if membership:
             membership.claim(service.ownership, service.capacity_bytes)
+        else:
+            places = [] if options.private else list({f"address {bound}", *storage.places()})
+            service.ownership.stand_alone(list_notes.read(places), functools.partial(list_notes.write, places))
+        storage.note_start()
         with _explaining_listen_errors(address, "--listen"):
             for listener in (unix, tcp):
                 listener.listen(socket.SOMAXCONN)
@@ -118,7 +123,6 @@ def run_node(options: NodeOptions, on_ready: Callable[[Address], None], *, stop_
             stack.callback(lambda: membership.stop(leave=not storage.will_keep_values()))
             membership.join(announce, fail)
         else:
-            service.ownership.stand_alone()
             announce()
         storage.keeps_memory = True  # if it crashes
         acceptor = Acceptor([tcp, unix], tokens, admit)

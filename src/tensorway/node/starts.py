@@ -22,9 +22,9 @@ def last_start(places: Iterable[str]) -> int:
     """In nanoseconds of the wall clock, or zero."""
     times = [0]
     for place in places:
-        for folder in _folders():
+        for folder in folders():
             with contextlib.suppress(OSError, ValueError):
-                times += [int((folder / _file_name(place)).read_bytes())] if is_ours(folder) else []
+                times += [int((folder / file_name(place)).read_bytes())] if is_ours(folder) else []
     return max(times)
 
 
@@ -36,9 +36,9 @@ def next_start(places: Iterable[str]) -> int:
 def note_start(places: Sequence[str], started_ns: int, disk: Path | None) -> None:
     """In the first folder that takes it and is not unmounted with `disk`, and in any that has earlier notes."""
     causes, is_noted, is_safe = [], False, False
-    for folder in _folders():
+    for folder in folders():
         try:
-            if not is_safe or any((folder / _file_name(place)).exists() for place in places):
+            if not is_safe or any((folder / file_name(place)).exists() for place in places):
                 _write_notes(folder, places, started_ns)
                 is_noted, is_safe = True, not (disk and _share_a_mount(folder, disk))
         except OSError as error:
@@ -56,7 +56,7 @@ def _write_notes(folder: Path, places: Iterable[str], started_ns: int) -> None:
         raise PermissionError(0, "it belongs to another user")
     for place in places:
         # It has a fixed length, and is overwritten in place: a crash leaves the old time or the new.
-        fd = os.open(folder / _file_name(place), os.O_WRONLY | os.O_CREAT | os.O_DSYNC, 0o600)
+        fd = os.open(folder / file_name(place), os.O_WRONLY | os.O_CREAT | os.O_DSYNC, 0o600)
         with os.fdopen(fd, "wb") as file:
             file.write(b"%020d\n" % started_ns)
 
@@ -66,11 +66,11 @@ def _share_a_mount(one: Path, other: Path) -> bool:
     return one.stat().st_dev == other.stat().st_dev != Path("/").stat().st_dev
 
 
-def _folders() -> tuple[Path, Path]:
+def folders() -> tuple[Path, Path]:
     # A service's user often has no home.
     return settings.data_dir() / "node-starts-1", Path(f"/var/tmp/tensorway-{os.geteuid()}-node-starts-1")
 
 
-def _file_name(place: str) -> str:
+def file_name(place: str) -> str:
     # Hosts may share a home.
     return hashlib.sha256(os.fsencode(f"{socket.gethostname()} {place}")).hexdigest()[:32]

@@ -34,7 +34,7 @@ class Storage(contextlib.ExitStack):
         self.keeps_memory = False
         self._options, self._bound = options, bound
         self._state: StateDir | None = None
-        self._saved_pins = 0
+        self._saved_pins = self._started_ns = 0
         self._is_open = self._has_warned = False
 
     def lock(self) -> int:
@@ -54,7 +54,7 @@ class Storage(contextlib.ExitStack):
         """Allocates or adopts the memory, and recovers the values. With many keys, that takes a while."""
         options, disk = self._options, self.disk
         # etcd knows better whether a member's values are current, also at another address.
-        places = [] if options.cluster else self._places()
+        places = [] if options.cluster else self.places()
         if state := self._state:
             with _explaining(state.folder):
                 state.bind(unix)
@@ -72,7 +72,7 @@ class Storage(contextlib.ExitStack):
         self.callback(os.close, self.read_counts_fd)
         os.ftruncate(self.read_counts_fd, _native.READ_COUNTS_BYTES)
         terms = (self.memory.fd, list(options.sizes.quotas.items()), self.read_counts_fd)
-        started_ns = starts.next_start(self._places())
+        started_ns = self._started_ns = starts.next_start(self.places())
         if disk:
             self._check_room_for_disk(disk)
             self.callback(self._save_to_disk, disk)
@@ -82,11 +82,14 @@ class Storage(contextlib.ExitStack):
             self.store = _native.CacheStore(*terms)
         self._is_open = True
         self.memory.note_start(started_ns)
+
+    def note_start(self) -> None:
+        """Just before the node listens, since a start that fails earlier replaces no value."""
         try:
-            if self._places():
-                starts.note_start(self._places(), started_ns, disk.folder if disk else None)
+            if places := self.places():
+                starts.note_start(places, self._started_ns, self.disk.folder if self.disk else None)
         except NodeError:
-            if disk and not options.cluster:
+            if self.disk and not self._options.cluster:
                 raise
 
     def will_keep_values(self) -> bool:
@@ -116,7 +119,7 @@ class Storage(contextlib.ExitStack):
             return None
         return self.enter_context(unix)
 
-    def _places(self) -> list[str]:
+    def places(self) -> list[str]:
         """Each way in which a later node could stand for this one."""
         options = self._options
         if not self._state:

@@ -254,6 +254,29 @@ def test_a_pin_that_the_disk_damaged_is_a_miss_and_gives_its_room_back(start, di
         assert cache.stats()["pinned_bytes"] == 0
 
 
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--memory", "1MiB"], "too small for 1 of the pinned values"),
+        (["--max-keys", "100"], "of the pinned values"),
+        (["--ucx"], "TENSORWAY_UCX_DIR"),
+    ],
+)
+def test_a_start_that_is_refused_costs_no_pin(start, disk, monkeypatch, flags, cause):
+    node, keys = start(memory="8MiB"), [f"k{number}" for number in range(300)]
+    values = [value(0, 2 * MIB), *(value(key, 8) for key in keys[1:])]
+    with tensorway.connect(node.address) as cache:
+        assert cache.put(keys, values, pin=True).ok
+    node.stop()
+    monkeypatch.setenv("TENSORWAY_UCX_DIR", str(disk))
+    usual = node.flags[:4] if flags == ["--ucx"] else node.flags
+    refused = run("serve", "--listen", node.address, *usual, *flags)
+    assert (refused.returncode > 0, cause in refused.stderr) == (True, True)
+    node.start()
+    with tensorway.connect(node.address) as cache:
+        assert cache.get(keys) == values
+
+
 def test_a_full_disk_goes_on_with_the_room_that_it_has(start, capfd):
     node = start()
     resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (2 * MIB, 2 * MIB))

@@ -223,6 +223,7 @@ def test_clearing_all_goes_over_the_index_once_however_many_namespaces_there_are
     [
         (["team"], "NAMESPACE=SIZE"),
         (["team=1MiB", "team=2MiB"], "twice"),
+        (["a=1MiB,b=1MiB"], "once for each"),
         (["team=16"], "with its unit"),
         (["team=lots"], "not a size"),
         (["a=3MiB", "b=2MiB"], "add up to 5 MiB"),

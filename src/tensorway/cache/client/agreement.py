@@ -66,7 +66,9 @@ def agree(
             raise UnavailableError(f"No member of {','.join(seeds)} answers. The client reconnects once one is back.")
         present = {witness.id for witness in witnesses}
         missing = [member for member in latest.members if member.id not in present]
-        absent = [member for member in missing if member.address in seeds or scope or not may_remove]
+        # A client that lists only some of those that are up says nothing about the rest.
+        removes = may_remove and not scope and all(witness.address in seeds for witness in witnesses)
+        absent = [member for member in missing if member.address in seeds or not removes]
         if not history:
             absent = _recall(members, seeds, witnesses)
         proposal = static_list.next_history(history, witnesses, absent)

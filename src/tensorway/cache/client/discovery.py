@@ -199,7 +199,7 @@ class FromNodes:
         if in_etcd:
             self._awaited = ()
             members.adopt(max(in_etcd, key=lambda member_list: member_list.number))
-        elif len(self._seeds) == 1 and not self._history and not is_static(views[self._seeds[0]].revision):
+        elif len(self._seeds) == 1 and not self._history and _stands_alone(views[self._seeds[0]]):
             revision = STATIC if members.node(self._seeds[0]).supports(VIEWS) else 0
             members.adopt(MemberList.standalone(self._seeds[0], revision))
         else:
@@ -233,6 +233,10 @@ def no_members(address: object) -> UnavailableError:
     return UnavailableError(
         f"The cluster {address} has no members. Check its name, or start one with 'tensorway serve --cluster'."
     )
+
+
+def _stands_alone(view: View) -> bool:
+    return not view.history and not is_static(view.revision)
 
 
 def _to_ask(known: MemberMap, turn: int) -> list[NodeClient]:

@@ -87,8 +87,14 @@ class DiskTier:
         # A memory file that has never served is new, or was left by a node that was killed as it started.
         if store.disk_id != self._id and not store.has_served and self._manifest.exists():
             with self._needing_folder(), self._manifest.open("rb") as manifest:
-                if not store.load(manifest.fileno()):
-                    log.warning("%s is damaged, so some or all of the values on disk are lost.", self._manifest)
+                is_whole, pins_left_out = store.load(manifest.fileno())
+            if not is_whole:
+                log.warning("%s is damaged, so some or all of the values on disk are lost.", self._manifest)
+            elif pins_left_out:
+                raise NodeError(
+                    f"This node is too small for {pins_left_out:,} of the pinned values in {self.folder}. "
+                    f"Start it with the --memory and --max-keys that it had, or remove {MANIFEST_NAME} to start empty."
+                )
         elif store.disk_id != self._id and length > _native.DISK_HEADER_BYTES:
             log.warning("No index or manifest describes the values in %s, so the disk starts empty.", self.folder)
         self._write_id(store.disk_id, started_ns, is_empty=not store.usage()[1]["keys"])

@@ -4,13 +4,13 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tensorway import _native
 from tensorway.cache.client.fan_out import fan_out
 from tensorway.cache.client.node_client import NodeClient
 from tensorway.cache.client.pool import ClientOptions
-from tensorway.cache.messages import AdoptRequest, MemberListRequest, View, WeightsRequest
+from tensorway.cache.messages import VIEWS, AdoptRequest, MemberListRequest, View, ViewRequest, WeightsRequest
 from tensorway.cluster import static_list
 from tensorway.cluster.address import MAX_MEMBERS
 from tensorway.cluster.fencing import Answer
@@ -32,7 +32,7 @@ class Ownership:
         self._process = process
         self._history: Sequence[MemberList] = ()  # of a static list
         self._adopting = threading.Lock()
-        self._is_static = False
+        self._note: Callable[[AdoptRequest], None] | None = None  # unless the node is in etcd
         self._settled_at = 0.0
         self._refused_revision = 0
         self.member_list: MemberList | None = None
@@ -44,13 +44,21 @@ class Ownership:
     def terms(self) -> tuple[int, int]:
         return self._store.membership
 
-    def stand_alone(self) -> None:
-        """For a node without etcd. One that was in a static list serves no revision until a client has confirmed it."""
-        self._is_static = True
-        if not static_list.is_static(self.terms()[1]):
+    def stand_alone(self, noted: AdoptRequest | None, note: Callable[[AdoptRequest], None]) -> None:
+        """For a node without etcd. One that is in a static list serves no revision until a client has confirmed it.
+
+        `noted` is what an earlier process gave to `note`.
+        """
+        self._note, (node_id, revision) = note, self.terms()
+        if noted and any(each.revision == revision for each in noted.history):
+            self._history = noted.history
+        elif noted:
+            self._history = _history_at_members(noted)
+        if not static_list.is_static(revision):
             # From here on nothing says who owns these values, so a cluster in etcd will not have them.
-            self._store.membership = (self.terms()[0], 0)
-            self._store.serve_revision(STATIC)
+            self._store.membership = (node_id, 0)
+            if not self._history:
+                self._store.serve_revision(STATIC)
 
     def view(self, revision: int = 0) -> View:
         with self._changed:
@@ -64,8 +72,8 @@ class Ownership:
         with self._adopting:
             latest, (node_id, revision) = request.history[0], self.terms()
             is_later = latest.revision > revision or (latest.revision == revision and not self._is_served)
-            is_news = self._is_static and is_later and static_list.is_static(latest.revision)
-            if not (is_news and latest.find(request.node_id)):
+            is_news = is_later and static_list.is_static(latest.revision)
+            if not (self._note and is_news and latest.find(request.node_id)):
                 return request.is_trial or self.view(latest.revision)
             since = static_list.unbroken_since(request.history, request.node_id, revision, self._process)
             since = since if node_id == request.node_id or not revision else ()
@@ -73,6 +81,7 @@ class Ownership:
             if request.is_trial:
                 return is_allowed
             if is_allowed:
+                self._note(request)
                 self._history = request.history
                 if not _moves_no_key(since):
                     self._settled_at = time.monotonic() + SETTLE_SECONDS
@@ -187,6 +196,19 @@ def _ask(member: Member, request: MemberListRequest) -> MemberList | None:
         node.connect()
         answer: MemberList | None = node.ask(request, MemberList | None)
         return answer
+
+
+def _history_at_members(noted: AdoptRequest) -> Sequence[MemberList]:
+    """For a node that has none of a list's values. It is a member only if another still counts it as one."""
+
+    def ask(member: Member) -> View:
+        with contextlib.closing(NodeClient(parse_address(member.address), _TO_PEER)) as node:
+            node.connect()
+            return node.ask(ViewRequest(), View) if node.supports(VIEWS) else View()
+
+    views = fan_out(ask, [member for member in noted.history[0].members if member.id != noted.node_id])
+    histories = (view.history for view in views if isinstance(view, View) and view.history)
+    return static_list.newest(each for each in histories if not each[0].cluster and each[0].find(noted.node_id))
 
 
 def _as_answer(reply: MemberList | Exception | None) -> Answer:
