@@ -158,10 +158,11 @@ def test_states_survive_chunks_preemptions_aborts_and_a_killed_node(start, node)
     judge = start("qwen3-next")
     for question, reply in zip(prompts, results, strict=True):
         turn = [question + reply["tokens"][:23]]
-        [resumed], [computed] = judge.generate(turn, tokens=1), plain.generate(turn, tokens=1)
-        assert resumed["cached"] == 2 * size
-        # A state that was decoded token by token differs in its rounding from one that was prefilled.
-        assert resumed["logprob"] == pytest.approx(computed["logprob"], abs=0.1)
+        # A state that was decoded token by token rounds unlike one that was prefilled, so this one decodes it too.
+        plain.generate([question], tokens=24)
+        resumed, expected = judge.generate(turn, tokens=1), plain.generate(turn, tokens=1)
+        assert cached(resumed) == cached(expected) == [2 * size]
+        assert_same(resumed, expected)
 
     aborted = prompt("aborted", 2 * size + 3)
     names = engine.add([aborted])
