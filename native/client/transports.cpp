@@ -10,11 +10,14 @@ bool ShmConnection::send_window(Batch& batch, std::span<Item> window, FrameHeade
   window_started_ns_ = steady_ns();
   if (u64 bytes = records_bytes(window); grant_.bytes < bytes) {
     header.op = Op::kReserve, header.grant.bytes = bytes;
-    // With the window's keys, so that the node knows whose reservation it is.
-    grant_ = exchange(header, window, batch).grant;
+    // With the window's keys, so that the node knows whose reservation it is. No reply may change what is copied.
+    std::vector<Item> answers(window.begin(), window.end());
+    grant_ = exchange(header, answers, batch).grant;
     if (grant_.bytes < bytes) {
       // The node says which write-once keys it has. One of the first release leaves every status at kOk.
-      for (Item& item : window) item.status = is_write_once_name(item.name) ? item.status : Status::kNoSpace;
+      for (u64 i = 0; i < window.size(); ++i) {
+        window[i].status = is_write_once_name(window[i].name) ? answers[i].status : Status::kNoSpace;
+      }
       return false;
     }
   }

@@ -277,6 +277,9 @@ std::vector<std::string> seed_replies() {
   std::vector<std::string> seeds;
   for (u8 number = 0; number < kCalls; ++number) seeds.push_back(char(number) + input_of(serve(request_of(number))));
   seeds.push_back(edited(seeds.front(), stripe));
+  // A reservation that is granted, though its first key is refused.
+  seeds.push_back(seeds[6]);
+  seeds.back()[3 + sizeof(FrameHeader) + offsetof(WireItem, position_or_status)] = char(Status::kNoSpace);
   return seeds;
 }
 
