@@ -157,12 +157,11 @@ def test_states_survive_chunks_preemptions_aborts_and_a_killed_node(start, node)
     assert preemptions
     judge = start("qwen3-next")
     for question, reply in zip(prompts, results, strict=True):
-        turn = [question + reply["tokens"][:23]]
-        # A state that was decoded token by token rounds unlike one that was prefilled, so this one decodes it too.
-        plain.generate([question], tokens=24)
-        resumed, expected = judge.generate(turn, tokens=1), plain.generate(turn, tokens=1)
-        assert cached(resumed) == cached(expected) == [2 * size]
-        assert_same(resumed, expected)
+        [resumed] = judge.generate([question + reply["tokens"][:21]], tokens=1)
+        # A state that was decoded token by token rounds unlike one that was prefilled, so the other decodes it too.
+        [before], [after] = (plain.reset() and plain.generate([question], tokens=count) for count in (21, 22))
+        assert (resumed["cached"], resumed["tokens"]) == (2 * size, after["tokens"][21:])
+        assert resumed["logprob"] == pytest.approx(after["logprob"] - before["logprob"], abs=2e-2)
 
     aborted = prompt("aborted", 2 * size + 3)
     names = engine.add([aborted])
