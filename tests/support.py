@@ -151,6 +151,12 @@ def alone(node, **options):
     return Cache(reach(node.address, alone=True, **{"timeout": 20, **options}), namespace)
 
 
+def lose_list_notes(home):
+    """Nodes that start after this do not know that they were in a static list."""
+    for note in home.rglob("*.list"):
+        note.unlink()
+
+
 def held_by(node, keys, **options):
     with alone(node, **options) as cache:
         return present(cache, keys)

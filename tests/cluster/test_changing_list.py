@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import tensorway
-from support import eventually, held_by, listed, run
+from support import eventually, held_by, listed, lose_list_notes, run
 from tensorway import Status
 
 KEYS = [f"k{number}" for number in range(300)]
@@ -149,8 +149,7 @@ def test_a_list_is_not_guessed_at_when_its_nodes_have_lost_their_notes_and_one_i
         put_all(cache, b"kept")
     for node in nodes:
         node.stop()
-    for note in home.rglob("*.list"):
-        note.unlink()
+    lose_list_notes(home)
     for node in nodes[:2]:
         node.start()
     with pytest.raises(tensorway.UnavailableError, match=f"{nodes[2].address}.*not known"):

@@ -14,7 +14,7 @@ import pytest
 import eic
 import tensorway
 from etcd_server import Etcd
-from support import KIB, MIB, alone, eventually, fill, held_by, listed, run, value
+from support import KIB, MIB, alone, eventually, fill, held_by, listed, lose_list_notes, run, value
 from tensorway import AuthenticationError, _native
 from tensorway.cache import messages
 from tensorway.cache.server import service
@@ -227,12 +227,13 @@ def test_a_node_accepts_a_second_main_token_and_the_tokens_made_from_it(start_no
         tensorway.connect(node.address, timeout=20)
 
 
-def test_a_scoped_token_uses_a_static_list_but_cannot_move_other_namespaces_keys(start_node):
+def test_a_scoped_token_uses_a_static_list_but_cannot_move_other_namespaces_keys(start_node, home):
     nodes, token = [start_node("--keep-memory", memory="1MiB") for _ in range(3)], scoped("mine")
     with holding(token), tensorway.connect(listed(nodes[:2]), namespace="mine", timeout=20) as mine:
         keys = fill(mine, "k", 50, 8)
     with tensorway.connect(listed(nodes[:2]), timeout=20) as other:
         fill(other, "k", 50, 8)
+    lose_list_notes(home)  # or the nodes would know their list, and the third would merely be passed over
     for node in nodes[:2]:
         node.stop()
         node.start()
@@ -283,10 +284,11 @@ def test_a_scoped_token_makes_no_list_of_a_node_that_others_use(start_node, writ
         assert other.exists(keys).ok
 
 
-def test_a_scoped_token_brings_back_a_member_that_others_have_put_write_once_keys_on(start_node):
+def test_a_scoped_token_brings_back_a_member_that_others_have_put_write_once_keys_on(start_node, home):
     nodes = [start_node(memory="1MiB") for _ in range(2)]
     tensorway.connect(listed(nodes), timeout=20).close()
     nodes[1].kill()
+    lose_list_notes(home)
     nodes[1].start()
     with tensorway.connect(nodes[1].address, write_once=True, timeout=20) as other:
         theirs = fill(other, "k", 50, 8)
