@@ -97,3 +97,15 @@ def connect(transport):
 def cache(node, transport):
     with tensorway.connect(node.address, transport=transport, timeout=20) as client:
         yield client
+
+
+@pytest.fixture
+def one_thread(monkeypatch):
+    """Torch's own threads spin, which on a busy machine makes small tensors slow."""
+    import torch
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

@@ -218,6 +218,19 @@ def test_values_that_a_node_has_run_without_do_not_return(nodes, connect, tmp_pa
     assert eventually(lambda: cache.get(KEYS)) == [None if key in theirs else b"new" for key in KEYS]
 
 
+def test_rm_does_not_call_a_key_absent_while_its_holder_is_down(nodes, connect):
+    with connect(listed(nodes), write_once=True) as cache:
+        put_all(cache, b"kept")
+    theirs = held_by(nodes[2], KEYS, write_once=True)
+    with connect(listed(nodes)) as cache:
+        put_all(cache, b"plain")
+        # One whose plain twin has an owner that stays up, and is gone.
+        key = min(set(theirs) - set(held_by(nodes[2], KEYS)))
+        assert cache.delete([key]).ok
+    nodes[2].stop()
+    assert "some keys may remain" in run("cache", "rm", key, "--address", listed(nodes)).stderr
+
+
 def test_a_command_removes_no_member(nodes, connect):
     cache = connect(listed(nodes))
     put_all(cache, b"kept")

@@ -21,7 +21,10 @@ from support import Node, eventually
 from tensorway.engines.transformers import PrefixCache, UncachedWarning
 from tensorway.errors import UsageError
 
-pytestmark = pytest.mark.filterwarnings("error::tensorway.engines.transformers.UncachedWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::tensorway.engines.transformers.UncachedWarning"),
+    pytest.mark.usefixtures("one_thread"),
+]
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "prefix_reuse.py"
 BLOCK = 8
@@ -94,16 +97,6 @@ def one_warning(match):
     with pytest.warns(UncachedWarning, match=match) as caught:
         yield
     assert [warning.filename for warning in caught if warning.category is UncachedWarning] == [__file__]
-
-
-@pytest.fixture(autouse=True)
-def one_thread(monkeypatch):
-    """On a busy machine, the threads of a tiny model mostly wait for one another."""
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")

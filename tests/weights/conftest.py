@@ -1,7 +1,6 @@
 import contextlib
 
 import pytest
-import torch
 
 from tensorway import weights
 from tensorway.weights.repository import Nodes, Repository
@@ -41,10 +40,5 @@ def is_remote(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def one_thread(monkeypatch):
-    """Torch's own threads spin, which on a busy machine makes small tensors slow."""
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+def small_tensors(one_thread):
+    """For every test of weights."""

@@ -42,12 +42,14 @@ def read(source: Source, state: dict[str, Any]) -> ParsedRun:
     if "train_steps_per_second" not in figures:
         values["metrics_e2e_time"] = None
         note = "It was saved before training ended, so it lacks the run's times. Import what save_state() writes."
-    # The rate is rounded to three places.
-    elif (figures["train_steps_per_second"] + 0.001) * last.get("train_runtime", math.inf) < 0.99 * state[
-        "global_step"
-    ]:
+    elif _was_resumed(last, state["global_step"]):
         values["metrics_e2e_time"] = None
         note = "It has no total time, since it was resumed, and Trainer timed only the steps after that."
     else:
         note = "It has no step time, since Trainer times only the whole run, with its evaluations and checkpoints."
     return ParsedRun(source, values, [note])
+
+
+def _was_resumed(last: dict[str, Any], steps: int) -> bool:
+    rate: float = last["train_steps_per_second"] + 0.001  # It is rounded to three places.
+    return bool(rate * last.get("train_runtime", math.inf) < 0.99 * steps)
