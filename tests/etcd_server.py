@@ -1,21 +1,15 @@
 """A real etcd, from Debian's etcd-server."""
 
-import socket
 import subprocess
 
-from support import eventually
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+from support import eventually, reserve_port
 
 
 class Etcd:
     def __init__(self, folder, *, host="127.0.0.1", prefix=(), flags=(), scheme="http", control_flags=()):
-        self.folder, self.endpoint = folder, f"{host}:{free_port()}"
+        self.folder, self.endpoint = folder, f"{host}:{reserve_port(self)}"
         self.address = f"etcd://{self.endpoint}/test"
-        url, peer = f"{scheme}://{self.endpoint}", f"http://127.0.0.1:{free_port()}"
+        url, peer = f"{scheme}://{self.endpoint}", f"http://127.0.0.1:{reserve_port(self)}"
         self._control = [*prefix, "etcdctl", "--endpoints", url, *control_flags]
         self._command = [
             *(*prefix, "etcd", "--data-dir", folder, "--listen-client-urls", url, "--advertise-client-urls", url),

@@ -1,11 +1,14 @@
 """Real processes for the tests to use and abuse."""
 
+import atexit
 import random
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
 import time
+import weakref
 
 import psutil
 
@@ -29,6 +32,21 @@ def eventually(check, timeout=20):
         time.sleep(0.01)
 
 
+def reserve_port(owner=None):
+    """A port of loopback that the kernel gives to nobody else while `owner`, or else this process, lives.
+
+    It is bound but not listening, so connections are refused until a server binds it with SO_REUSEADDR, as all do.
+    """
+    held = socket.socket()
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    held.bind(("127.0.0.1", 0))
+    if owner is None:
+        atexit.register(held.close)
+    else:
+        weakref.finalize(owner, held.close)
+    return held.getsockname()[1]
+
+
 def value(seed, size):
     """Bytes that differ for each seed."""
     block = random.Random(str(seed)).randbytes(min(size, 65521))
@@ -49,12 +67,15 @@ def pause(process):
 class Node:
     """A `tensorway serve` that comes back on the same port and state directory."""
 
-    def __init__(self, state_dir, memory, flags=(), *, prefix=(), address="127.0.0.1:0", python=sys.executable):
+    def __init__(self, state_dir, memory, flags=(), *, prefix=(), address=None, python=sys.executable):
         self.python = python
         self.state_dir = state_dir
         self.prefix = prefix
-        self.address = address
+        self.address = address or self.new_address()
         self.flags = ["--state-dir", state_dir, *(["--memory", memory] if memory else []), *flags]
+
+    def new_address(self):
+        return f"127.0.0.1:{reserve_port(self)}"
 
     def start(self):
         self.process = self.spawn(["serve", "--listen", self.address, *map(str, self.flags)])

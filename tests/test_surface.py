@@ -15,8 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import tensorway
 from command_tree import commands
-from etcd_server import free_port
-from support import Node
+from support import Node, reserve_port
 
 SOURCE = Path(__file__).parents[1] / "src"
 # Only the names in these modules' __all__ are public.
@@ -91,7 +90,7 @@ def variables():
 
 def served():
     """A real node's metrics and statistics. The metrics that only a cluster's member has come from the source."""
-    port = free_port()
+    port = reserve_port()
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TENSORWAY_HOME=folder):
         flags = ["--disk", f"{folder}/disk", "--disk-size", "1MiB", "--metrics-listen", f"127.0.0.1:{port}"]
         node = Node(Path(folder, "state"), "1MiB", flags)

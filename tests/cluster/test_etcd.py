@@ -9,8 +9,8 @@ import pytest
 
 import support
 import tensorway
-from etcd_server import Etcd, free_port
-from support import KIB, Program, alone, eventually, run
+from etcd_server import Etcd
+from support import KIB, Program, alone, eventually, reserve_port, run
 from tensorway import Status
 from tensorway.cache.client import connect_lazily
 from tensorway.cluster.registry import Registry
@@ -101,7 +101,7 @@ def test_a_killed_node_that_returns_within_its_grace_has_its_keys(etcd, join, co
     assert member_list(etcd)["number"] == revision + 1  # its start, and no removal
 
     nodes[0].kill()
-    nodes[0].address = "127.0.0.1:0"
+    nodes[0].address = nodes[0].new_address()
     nodes[0].start()
     assert get_all(cache) == [b"kept"] * len(KEYS)
 
@@ -153,7 +153,7 @@ def test_values_that_a_node_has_run_without_do_not_return(etcd, join, tmp_path, 
     if detour == "another state directory":
         shutil.rmtree(disk)
     elif detour == "another port":
-        node.address = "127.0.0.1:0"
+        node.address = node.new_address()
     node.start()
     put_all(cache, b"new")
     node.stop()
@@ -391,7 +391,7 @@ def test_a_node_whose_id_was_taken_while_it_hung_stops(etcd, join, tmp_path, cap
 
 
 def test_a_client_connects_though_the_first_members_are_down(etcd, node):
-    addresses = [*(f"127.0.0.1:{free_port()}" for _ in range(20)), node.address]
+    addresses = [*(f"127.0.0.1:{reserve_port()}" for _ in range(20)), node.address]
     listed = [{"id": number, "address": address, "weight": 1} for number, address in enumerate(addresses)]
     etcd.control("put", "/tensorway/test/roster", json.dumps({"version": 1, "members": listed}))
     with tensorway.connect(etcd.address) as cache:
@@ -400,7 +400,7 @@ def test_a_client_connects_though_the_first_members_are_down(etcd, node):
 
 def test_a_second_endpoint_is_tried(etcd, join):
     join()
-    with tensorway.connect(f"etcd://127.0.0.1:{free_port()},{etcd.endpoint}/test") as cache:
+    with tensorway.connect(f"etcd://127.0.0.1:{reserve_port()},{etcd.endpoint}/test") as cache:
         assert cache.put(["k"], [b"v"]).ok
 
 

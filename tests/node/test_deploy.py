@@ -17,8 +17,8 @@ import pytest
 import yaml
 
 import tensorway
-from etcd_server import Etcd, free_port
-from support import COMMAND, KIB, MIB, eventually, fill, value
+from etcd_server import Etcd
+from support import COMMAND, KIB, MIB, eventually, fill, reserve_port, value
 from tensorway.cache.server import sizing
 from tensorway.units import parse_size
 
@@ -48,7 +48,7 @@ def moved(path, **places):
     for old, new in places.items():
         assert old in text
         text = text.replace(old, str(new))
-    ports = {"7411": str(free_port()), "7412": str(free_port())}
+    ports = {"7411": str(reserve_port()), "7412": str(reserve_port())}
     return re.sub(r"(?:(?<=:)|(?<=Port: ))741[12]\b", lambda match: ports[match[0]], text)
 
 
@@ -102,7 +102,7 @@ def test_the_slurm_script_serves_on_the_hosts_name_and_leaves_nothing(tmp_path):
         (tmp_path / name).write_text(f"#!/bin/sh\n{line}\n")
         (tmp_path / name).chmod(0o755)
     job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "a", "SLURM_JOB_NUM_NODES": "1", "SLURMD_NODENAME": "127.0.0.2"}
-    job |= {"CACHE_PORT": str(free_port()), "TENSORWAY_MEMORY": "8MiB"}
+    job |= {"CACHE_PORT": str(reserve_port()), "TENSORWAY_MEMORY": "8MiB"}
     job["PATH"] = f"{tmp_path}:{Path(PROGRAM).parent}:{os.environ['PATH']}"
     work = "import tensorway; assert tensorway.connect(timeout=20).put(['k'], [b'v'], pin=True).ok"
     script = moved("slurm/with-cache.sbatch", **{"/dev/shm": tmp_path})
@@ -153,7 +153,7 @@ def test_prometheus_answers_each_query_of_the_dashboard_and_fires_the_alerts(sta
     [group] = yaml.safe_load((DEPLOY / "monitoring/alerts.yml").read_text())["groups"]
     subprocess.run(["promtool", "check", "rules", DEPLOY / "monitoring/alerts.yml"], check=True)
     panels = json.loads((DEPLOY / "monitoring/dashboard.json").read_text())["panels"]
-    metrics, web = f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"
+    metrics, web = f"127.0.0.1:{reserve_port()}", f"127.0.0.1:{reserve_port()}"
     job = {"job_name": "tensorway", "scrape_interval": "200ms", "static_configs": [{"targets": [metrics]}]}
     (tmp_path / "prometheus.yml").write_text(yaml.safe_dump({"scrape_configs": [job]}))
     prometheus = ["prometheus", f"--config.file={tmp_path}/prometheus.yml", f"--web.listen-address={web}"]

@@ -8,8 +8,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import tensorway
-from etcd_server import Etcd, free_port
-from support import KIB, eventually, fill, run
+from etcd_server import Etcd
+from support import KIB, eventually, fill, reserve_port, run
 
 SIZE = 64 * KIB
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -17,7 +17,7 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 @pytest.fixture
 def port():
-    return free_port()
+    return reserve_port()
 
 
 def fetch(port, path):

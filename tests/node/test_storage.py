@@ -8,8 +8,8 @@ import sys
 import pytest
 
 import tensorway
-from etcd_server import Etcd, free_port
-from support import KIB, MIB, Node, Program, eventually, fill, present, value
+from etcd_server import Etcd
+from support import KIB, MIB, Node, Program, eventually, fill, present, reserve_port, value
 from tensorway.cluster.address import parse_etcd_address
 from tensorway.cluster.registry import Registry
 
@@ -187,7 +187,7 @@ def test_a_member_that_is_starting_keeps_its_place(start_node, tmp_path, address
     with Etcd(tmp_path / "etcd") as etcd:
         flags = ("--cluster", etcd.address, "--grace", 3)
         node, witness, _ = (start_node(*flags, memory="1MiB") for _ in range(3))
-        listen = node.address if address == "the same" else f"127.0.0.1:{free_port()}"
+        listen = node.address if address == "the same" else f"127.0.0.1:{reserve_port()}"
         with (
             contextlib.closing(Registry(parse_etcd_address(etcd.address, name="etcd"), 20)) as registry,
             Program(slow, step, "serve", "--listen", listen, *node.flags) as starting,

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import urllib.request
@@ -13,14 +12,9 @@ from pathlib import Path
 
 import psycopg
 
-from support import eventually
+from support import eventually, reserve_port
 
 HERE = Path(__file__).parent
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class Postgres:
@@ -38,7 +32,7 @@ class Postgres:
             self.options["user"] = "nobody"
         flags = ["-D", "data", "-U", "team", "--pwfile=password", "-A", "md5", "-E", "UTF8", "--no-locale", "--no-sync"]
         subprocess.run([self.programs / "initdb", *flags], check=True, **self.options)
-        self.port, self.names = free_port(), itertools.count()
+        self.port, self.names = reserve_port(self), itertools.count()
         self.start()
         return self
 
@@ -79,7 +73,7 @@ class Emulator:
         stamp = environment / "installed"
         ready = stamp.exists() and stamp.read_text() == (HERE / "emulator-requirements.txt").read_text()
         assert ready, "These tests need the BigQuery emulator. Run: tests/runs/install_emulator.sh"
-        port = free_port()
+        port = reserve_port(self)
         flags = ["--host", "127.0.0.1", "--port", str(port), "--grpc-port", "0", "--data-dir", self.folder]
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen(

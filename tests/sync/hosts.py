@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from support import COMMAND, eventually
+from support import COMMAND, eventually, reserve_port
 
 TOKEN = "the token of the sync tests"
 
@@ -54,9 +54,7 @@ class Sshd:
             subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / name], check=True)
         if os.geteuid() == 0:
             Path("/run/sshd").mkdir(exist_ok=True)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
-        self.folder = folder
+        self.folder, self.port = folder, reserve_port(self)
         (folder / "known").write_text(f"[127.0.0.1]:{self.port} {(folder / 'host.pub').read_text()}")
         (folder / "config").write_text(
             f"ListenAddress 127.0.0.1:{self.port}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\n"
