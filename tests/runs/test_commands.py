@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import random
@@ -15,9 +16,9 @@ STEADY = [0.400, 0.402, 0.398, 0.401, 0.399]
 
 
 def test_a_newcomer_registers_records_lists_shows_and_compares(url, cli):
-    assert "There are no runs" in cli("list").err
     for arguments in (["model", "llama", "--billions", 8], ["hardware", "a3", "--chip", "h100"], ["software", "jax"]):
         assert cli("register", *arguments).code == 0
+    assert "There are no runs" in cli("list").err
     flags = *IDS, "--chips", 8, "--batch", 16, "--seq-length", 1000, "--metric", "loss=2.5"
     old = cli(
         "record", *flags, "--step-time", 2, "--tflops", 494.5, "--set", 'configs_env={"A": 1, "B": 2}'
@@ -229,3 +230,33 @@ def test_bench_records_what_it_prints():
     [stored] = queries_of(Ledger()).newest({}, 9)
     assert f"Stored {stored.run_id}" in result.stderr
     assert list(stored.named_metrics.values()) == [each["gb_per_second"] for each in json.loads(result.stdout)]
+
+
+@pytest.mark.parametrize("by_variable", [False, True])
+def test_only_a_write_starts_a_ledger_that_was_named(cli, tmp_path, monkeypatch, by_variable):
+    path, page = tmp_path / "typo" / "runs.sqlite", tmp_path / "runs.html"
+    flags = [] if by_variable else ["--ledger", path]
+    if by_variable:
+        monkeypatch.setenv("TENSORWAY_RUNS", f"sqlite:///{path}")
+    for command in (
+        *(["list"], ["check"], ["check", "--all"], ["changes"], ["report", "-o", page], ["export"], ["push"]),
+        *(["show", "a"], ["compare", "a", "b"], ["exclude", "a"], ["accept", "a"], ["register", "model"]),
+    ):
+        result = cli(*command, *flags)
+        assert (result.code, f"no ledger at {path}" in result.err, "--ledger" in result.err) == (1, True, True), command
+    assert (path.parent.exists(), page.exists()) == (False, False)
+    assert cli("register", "model", "llama", *flags).code == 0
+    assert (cli("check", *flags).code, cli("report", "-o", page, *flags).code, page.exists()) == (4, 0, True)
+
+
+def test_a_default_ledger_that_was_never_used_is_empty(cli):
+    listed = cli("list")
+    assert (listed.code, "There are no runs" in listed.err, cli("check").code) == (0, True, 4)
+
+
+def test_reading_adds_no_tables_to_another_programs_database(cli, tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "mlflow.db")) as connection:
+        connection.execute("CREATE TABLE experiments (name TEXT)")
+    before = (tmp_path / "mlflow.db").read_bytes()
+    result = cli("list", "--ledger", tmp_path / "mlflow.db")
+    assert (result.code, "no ledger at" in result.err, (tmp_path / "mlflow.db").read_bytes()) == (1, True, before)

@@ -208,3 +208,19 @@ def test_a_value_that_nests_too_deeply_is_named(register):
         nested = [nested]
     with pytest.raises(InvalidRowError, match=r"configs_framework .* JSON cannot hold"):
         register().write([run(configs_framework=nested)])
+
+
+def test_a_credential_is_left_out_of_the_metrics_and_a_measurement_of_one_stays(register, cli):
+    ledger = register()
+    kept = {"password_hash_ms": 3, "test_secret median_seconds": 1, "secret_recall": 0.9, "first_token": 2, "pass": 1}
+    receipt = ledger.write([run("a", named_metrics=kept | {"db_password": 918273})])
+    assert (ledger.get("a").named_metrics, receipt.notes) == (kept, ["Redacted db_password in named_metrics."])
+    refused = cli("record", *IDS, "--chips", 8, "--metric", "api_key=918273", "--metric", "p99=slow")
+    assert (refused.code, "918273" in refused.err) == (2, False)
+
+
+def test_a_run_that_was_stored_with_a_credential_among_its_metrics_can_be_retried(register):
+    ledger = register()
+    old = run("a", named_metrics={"db_password": 918273}, update_timestamp=datetime.now(UTC))
+    queries_of(ledger).add([old])
+    assert ledger.write([old]).added == 0

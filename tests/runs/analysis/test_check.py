@@ -129,3 +129,18 @@ def test_a_commit_that_is_no_hash_keeps_its_name(register, cli):
     register().write(runs)
     assert all("nightly-20260719" in cli(command).out for command in ("changes", "list", "check"))
     assert " abcdef01 " in cli("list").out
+
+
+@pytest.mark.parametrize(("batches", "code"), [([], 1), ([8], 1), ([8, 16], 0), ([8, 8], 0)])
+def test_a_failed_run_that_lacks_its_batch_fails_until_the_sweep_has_come_round(register, cli, batches, code):
+    before = [run(workload_gbs=batch, metrics_mfu=0.4) for batch in [8, 16] * 4]
+    after = [run(workload_gbs=batch, metrics_mfu=0.4) for batch in batches]
+    register().write([*before, run(result_success=False), *after])
+    assert cli("check", "--all").code == code
+
+
+def test_a_failed_run_of_a_known_series_is_not_made_good_by_another(register, cli):
+    ledger = register()
+    for failed in ([run(result_success=False, workload_gbs=16)], [run(metrics_mfu=0.4), run(result_success=False)]):
+        ledger.write([*failed, *(run(workload_gbs=8, metrics_mfu=0.4) for _ in range(4))])
+        assert f"{failed[-1].run_id} failed" in cli("check", "--all").out

@@ -345,3 +345,77 @@ def test_an_export_is_safe_in_a_spreadsheet_and_comes_back_whole(ledger, cli, tm
         cli("export", "--table", table.name, "--format", "jsonl", "-o", table)
     assert cli("import", path, *tables, "--ledger", tmp_path / "copy").code == 0
     assert Ledger(tmp_path / "copy").query(Run) == ledger.query(Run)
+
+
+@pytest.mark.parametrize("number", [45000, 45000.5, 101112, 450_000_000, 4_500_000_000])
+def test_a_json_number_called_time_is_a_metric(load, number):
+    [stored] = load(json.dumps({"time": number}), *IDS, "--chips", 8).runs
+    assert (stored.start_time, stored.named_metrics) == (None, {"time": number})
+
+
+def test_a_number_is_a_date_only_where_it_can_be_nothing_else(load):
+    flags = *IDS, "--chips", 8
+    for content, message in [
+        ('{"timestamp": 45000, "mfu": 0.4}', "not a whole date"),
+        ("date,mfu\n250304,0.4\n", "not a whole date"),
+        ("Time,mfu\n45000,0.4\n45720,0.4\n", "could be durations or a spreadsheet's dates. Rename"),
+    ]:
+        result = load(content, *flags)
+        assert (message in result.err, result.runs) == (True, []), content
+    for number in (1741046400, 1741046400000, 20250304):
+        assert load(json.dumps({"time": number, "mfu": 0.4}), *flags).runs[-1].start_time == FIGURES[0][1]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "step_time,db_password\n2,918273\n",
+        "step_time,metric:API_KEY\n2,918273\n",
+        "step_time,db_password\n2,918273\n2,918273\n2,918273x\n",
+        '{"step_time": 2, "db": {"password": 918273}}',
+        '{"step_time": 2, "metrics": {"hf_token": 918273}}',
+    ],
+)
+def test_a_number_under_a_credentials_name_is_no_metric(load, home, content):
+    result = load(content, *IDS, "--chips", 8)
+    assert {(each.metrics_step_time, each.named_metrics) for each in result.runs} == {(2, None)}
+    assert ("Redacted" in result.err, "918273" in result.out + result.err) == (True, False)
+    assert b"918273" not in (home / "runs.sqlite").read_bytes()
+
+
+def test_an_environment_in_a_json_row_is_stored_as_one(load):
+    [stored] = load('{"mfu": 0.4, "env": {"ACME_KEY": "leak", "RANK": 0}}', *IDS, "--chips", 8).runs
+    assert (stored.configs_env, stored.workload_others) == ('{"ACME_KEY": "[redacted]", "RANK": 0}', None)
+
+
+TRACKED = """"Name","State","Notes","User","Tags","Created","Runtime","Sweep","lr","tokens/s"
+"wild-sea-2","finished","-","ci","","2026-07-01T10:00:00.000Z","600","","0.1","1000"
+"cold-fog-1","finished","-","ci","a","2026-07-01T10:00:00.000Z","610","","0.2","900"
+"""
+RELABELLED = TRACKED.replace('"ci","a"', '"ci","a, best"').replace(
+    '"wild-sea-2","finished","-"', '"base","finished","ok"'
+)
+
+
+def test_a_run_that_was_tagged_renamed_or_annotated_in_its_tracker_is_the_same_run(load, register, cli, tmp_path):
+    flags = *IDS, "--chips", 8
+    first = load(TRACKED, *flags).runs
+    again = load(RELABELLED, *flags)
+    assert (len(first), again.runs, "Nothing new" in again.err) == (2, first, True)
+    elsewhere = register(url=tmp_path / "other")
+    cli("import", tmp_path / "runs.csv", *flags, "--ledger", tmp_path / "other")
+    assert [each.run_id for each in elsewhere.query(Run)] == [each.run_id for each in first]
+    assert len(load(RELABELLED.replace("07-01", "07-02"), *flags).runs) == 4
+
+
+def test_a_trackers_run_is_known_under_the_id_that_the_first_release_gave_it(load):
+    fields = {"run_source": "import", "start_time": datetime(2026, 7, 1, 10, tzinfo=UTC), "logs_comments": "-"}
+    fields |= {"metrics_tokens_per_second": 900, "named_metrics": {"Runtime": 610, "lr": 0.2}}
+    Ledger().write([run("run-0123456789abcdef", workload_others='{"Name": "cold-fog-1", "Tags": "a"}', **fields)])
+    runs = load(RELABELLED, *IDS, "--chips", 8).runs
+    assert [each.metrics_tokens_per_second for each in runs] == [900, 1000]
+
+
+def test_without_a_time_a_trackers_runs_are_told_apart_by_name(load):
+    rows = ["a,,2", "a,best,2", "b,,2"]
+    assert [len(load(f"Name,Tags,step_time\n{row}\n", *IDS, "--chips", 8).runs) for row in rows] == [1, 1, 2]

@@ -140,3 +140,12 @@ def test_prompts_of_nearly_twice_the_length_are_another_load(load):
 def test_a_result_that_lacks_a_part_is_named(load):
     result = load(served(1), {key: value for key, value in served(2).items() if key != "duration"})
     assert ("line 2: It is not as its tool writes it: it lacks 'duration'" in result.err, result.runs) == (True, [])
+
+
+def test_a_result_with_no_completed_request_fails_until_its_load_has_run_again(load, cli, tmp_path):
+    load(*map(served, (1, 2, 3)), served(4, failed=200), served(5, rate=4.0))
+    assert cli("check", "--all").code == 1
+    load(served(6))
+    assert cli("check", "--all").code == 0
+    cli("report", "-o", tmp_path / "runs.html")
+    assert '"verdict":"failed"' not in (tmp_path / "runs.html").read_text()

@@ -64,7 +64,7 @@ def check(
     criteria = Criteria(names=metric or (), max_drop=allowed, min_history=min_history, better=direction)
     queries, included = queries_of(ledger), where | {"excluded": None}
     if every_series:
-        subjects = [runs[-1] for runs in series.group(queries.select(RUNS, included, BRIEF))]
+        subjects = series.newest(queries.select(RUNS, included, BRIEF))
         subjects = [each for each in subjects if _has_all(each, criteria.names)] or subjects
     else:
         subjects = queries.newest(included, 1) if run is None else [ledger.get(run)]

@@ -18,6 +18,7 @@ import typer
 from tensorway.errors import UsageError
 from tensorway.runs import Ledger, metrics
 from tensorway.runs.ingest.clean import clean_value
+from tensorway.runs.ledger import queries_of
 from tensorway.runs.names import column_called
 from tensorway.runs.schema import RUNS
 from tensorway.runs.unknown import did_you_mean
@@ -118,7 +119,7 @@ def _time(text: str, flag: str) -> object:
     from tensorway.runs.ingest.cells import CellError, read_time
 
     try:
-        return read_time(text.strip(), None)
+        return read_time(text.strip(), None, day_counts=False)
     except CellError:
         raise UsageError(f"{flag} is {text!r}. Write it like 2025-03-31 or 2025-03-31T14:00:00Z.") from None
 
@@ -126,7 +127,7 @@ def _time(text: str, flag: str) -> object:
 _GROUPS: dict[str, Callable[..., Any]] = {"given": given, "where": where, "ledger": ledger}
 
 
-def with_options(command: Callable[..., None]) -> Callable[..., None]:
+def with_options(command: Callable[..., None], *, may_start_a_ledger: bool = True) -> Callable[..., None]:
     own = inspect.signature(command).parameters
     groups = {name: inspect.signature(_GROUPS[name]).parameters for name in own if name in _GROUPS}
 
@@ -138,6 +139,8 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
         made = {name: _GROUPS[name](**{key: arguments.pop(key) for key in keys}) for name, keys in groups.items()}
+        if not may_start_a_ledger:
+            queries_of(made["ledger"]).database.check_exists()
         command(**made, **arguments)
 
     parameters = [each for name in own if name != "ledger" for each in groups.get(name, {name: own[name]}).values()]

@@ -48,8 +48,7 @@ def report(
 
     smallest = parse_share(min_change, name="--min-change")
     runs = list(map(page.shortened, queries_of(ledger).select(RUNS, where, page.COLUMNS)))
-    newest = [some[-1] for some in series.group(run for run in runs if run.excluded is None)]
-    checks = check_each(ledger, newest, Criteria())
+    checks = check_each(ledger, series.newest(runs), Criteria())
     with _writing(output, ledger) as file:
         file.write(page.render(runs, checks, title=title, min_change=smallest, is_filtered=bool(where)))
     if not runs:

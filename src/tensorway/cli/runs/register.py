@@ -10,6 +10,7 @@ from tensorway.cli.runs.options import example, option, pairs, with_options
 from tensorway.errors import UsageError
 from tensorway.runs import Ledger
 from tensorway.runs.ingest.chips import CHIPS, find_chip
+from tensorway.runs.ledger import queries_of
 from tensorway.runs.schema import TABLES
 from tensorway.runs.text import plain
 from tensorway.runs.unknown import did_you_mean
@@ -128,6 +129,7 @@ def _register(
     if key is None:
         if given or reset:
             raise UsageError(f"Name the id to register: tensorway runs register {table.noun} ID")
+        queries_of(ledger).database.check_exists()
         if as_json:
             print_json([table.as_dict(row) for row in ledger.query(table.row_type)])
             return None

@@ -1,11 +1,15 @@
 """Groups runs into series, and finds where each metric of a series changed level."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tensorway.runs import metrics
 from tensorway.runs.analysis.changes import MIN_LEVEL_POINTS, Change, find_changes
 from tensorway.runs.schema import Run, series_of
+
+# The part of its `benchmark_type` that a result of `vllm bench serve` lacks if no request completed.
+_VLLM_LENGTHS = re.compile(r", about \d+ tokens in(, \d+ out)?")
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,32 @@ def group(runs: Iterable[Run]) -> list[list[Run]]:
     for run in runs:
         series.setdefault(series_of(run), []).append(run)
     return list(series.values())
+
+
+def newest(runs: Iterable[Run]) -> list[Run]:
+    """The newest included run of each series, from runs that come oldest first.
+
+    A run that fails early may not show its batch or its lengths, and then no later run joins its series. It is left
+    out once each series that it may belong to has run again, or one of them twice.
+    """
+    included = [run for run in runs if run.excluded is None]
+    position = {run.run_id: at for at, run in enumerate(included)}
+    groups = group(included)
+    passed = [good for some in groups if (good := [run for run in some if run.result_success])]
+
+    def is_made_good(failed: Run) -> bool:
+        alike = (good for good in passed if _may_belong(failed, good[-1]))
+        later = [sum(position[run.run_id] > position[failed.run_id] for run in good[-2:]) for good in alike]
+        return bool(later) and (all(later) or 2 in later)
+
+    return [some[-1] for some in groups if any(run.result_success for run in some) or not is_made_good(some[-1])]
+
+
+def _may_belong(failed: Run, other: Run) -> bool:
+    *fields, kind = series_of(failed)
+    *others, other_kind = series_of(other)
+    is_alike = all(not one or one == two for one, two in zip(fields, others, strict=True))
+    return is_alike and kind in ("", other_kind, _VLLM_LENGTHS.sub("", other_kind))
 
 
 def tracks(series: list[Run], *, min_change: float, only: Iterable[str] = ()) -> list[Track]:

@@ -91,7 +91,9 @@ class Database:
     """Holds no connection between calls, so it is safe across threads, forks and restarts of the server."""
 
     def __init__(self, url: str | os.PathLike[str] | None) -> None:
-        text = os.fspath(url or settings.variable("RUNS") or settings.data_dir() / "runs.sqlite").strip()
+        named = url or settings.variable("RUNS")
+        text = os.fspath(named or settings.data_dir() / "runs.sqlite").strip()
+        self._is_default = not named
         self.file: Path | None = None
         self._options: dict[str, Any]
         if re.match(r"postgres(ql)?(\+\w+)?://", text):
@@ -108,6 +110,21 @@ class Database:
             self._options = {"database": self.file, "timeout": LOCK_SECONDS, "isolation_level": None}
         self._begin = _BEGIN_IN_SQLITE if self.file else _BEGIN_IN_POSTGRES
         self._up_to_date = False
+
+    def check_exists(self) -> None:
+        """Raises if a file that the user named holds no ledger, since a mistyped path would read as an empty one."""
+        if self._is_default or not self.file:
+            return
+        if self.file.exists():
+            with self._explained(), contextlib.closing(self._connect()) as raw:
+                names = [name for (name,) in raw.execute("SELECT name FROM sqlite_master")]
+            if not names or VERSION_TABLE in names:
+                return
+        cause = "that database is another program's" if self.file.exists() else "the file does not exist"
+        raise LedgerError(
+            f"There is no ledger at {self.file}: {cause}. Check the path in --ledger or TENSORWAY_RUNS. "
+            "A new ledger starts with: tensorway runs register"
+        )
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Connection]:

@@ -6,7 +6,6 @@ import hashlib
 import itertools
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
 from typing import Any, Literal, TypeVar
 
 from tensorway.errors import UsageError
@@ -14,6 +13,7 @@ from tensorway.runs import metrics
 from tensorway.runs.db import outbox
 from tensorway.runs.db.database import Connection, Database, restored
 from tensorway.runs.errors import InvalidRowError
+from tensorway.runs.identity import differences, only_the_peak_moved
 from tensorway.runs.schema import (
     REAL,
     REGISTRIES,
@@ -41,9 +41,6 @@ BRIEF = (
     *("metrics_num_steps", "result_error"),
     *("start_time", "end_time", "update_timestamp", *SERIES_FIELDS, *metrics.COLUMNS.values()),
 )
-# A retry from another process, or of a run that has been excluded since, is still the same run.
-_MAY_DIFFER = {"update_timestamp", "update_person_ldap"}
-_MAY_DIFFER_IN_A_RUN = {*_MAY_DIFFER, "configs_env", "git_commit", "excluded", "accepted"}
 # Conditions in a `where` that are not a column's value.
 _CONDITIONS = {"since": "ran_at >= ?", "same_benchmark": "coalesce(benchmark_type, '') = ?"}
 
@@ -159,8 +156,8 @@ class Queries:
             key = table.id_of(row)
             if key not in known:
                 known[key] = new[key] = row
-            elif fields := _differences(table, known[key], row):
-                if isinstance(row, Run) and _only_the_peak_moved(row, fields):
+            elif fields := differences(table, known[key], row):
+                if isinstance(row, Run) and only_the_peak_moved(row, fields):
                     if known[key].metrics_mfu is not None or row.metrics_mfu is None:
                         continue
                     row = dataclasses.replace(known[key], metrics_mfu=row.metrics_mfu, logs_other=row.logs_other)
@@ -212,23 +209,6 @@ def _marks(values: Collection[object]) -> str:
 def _row(table: TableSchema, names: Iterable[str], cells: Sequence[Any]) -> Any:
     pairs = zip(names, cells, strict=False)
     return table.make({name: cell if cell is None else restored(cell, table.columns[name]) for name, cell in pairs})
-
-
-def _differences(table: TableSchema, old: Row, new: Row) -> list[str]:
-    ignored = _MAY_DIFFER_IN_A_RUN if table is RUNS else _MAY_DIFFER
-    names = (name for name in table.columns if name not in ignored)
-    return [name for name in names if _essence(getattr(old, name)) != _essence(getattr(new, name))]
-
-
-def _only_the_peak_moved(run: Run, fields: list[str]) -> bool:
-    """An import works MFU out from what is registered at the time. Repeating it later may fill in a missing one."""
-    is_derived = run.run_source == "import" and bool(run.metrics_tflops_per_second or run.logs_other)
-    return is_derived and {"metrics_mfu", "logs_other"}.issuperset(fields)
-
-
-def _essence(value: str | float | datetime | None) -> object:
-    """CSV keeps neither the difference between empty and absent, nor the spaces around a value."""
-    return value.strip() or None if isinstance(value, str) else value
 
 
 @functools.lru_cache(maxsize=1024)

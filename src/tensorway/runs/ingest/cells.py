@@ -32,6 +32,8 @@ _DIGITS = {
     for mark, other in _OTHER_MARK.items()
 }
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])\s?(\d{1,2})\2\s?(\d{4}|\d{2})(?!\d)")
+DAY_COUNT = re.compile(r"[3-6]\d{4}([.,]\d*)?")
+"""A spreadsheet's date, from 1982 to 2091."""
 
 
 def _readings(cell: str) -> tuple[dict[str, Decimal], str | None]:
@@ -94,10 +96,13 @@ def day_comes_first(cells: Iterable[str]) -> bool | None:
     return shown.pop() if len(shown) == 1 else None
 
 
-def read_time(cell: str, day_first: bool | None) -> datetime:
-    """A time with no zone is UTC."""
+def read_time(cell: str, day_first: bool | None, *, day_counts: bool) -> datetime:
+    """A time with no zone is UTC. Only what a spreadsheet may have saved can have `day_counts`."""
     try:
-        parsed = _parse_time(cell, day_first)
+        if day_counts and DAY_COUNT.fullmatch(cell):
+            parsed = datetime(1899, 12, 30) + timedelta(seconds=round(float(cell.replace(",", ".")) * 86400))
+        else:
+            parsed = _parse_time(cell, day_first)
         return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
     except (ValueError, ArithmeticError, OSError, parser.UnknownTimezoneWarning):
         raise CellError(
@@ -106,10 +111,10 @@ def read_time(cell: str, day_first: bool | None) -> datetime:
 
 
 def _parse_time(cell: str, day_first: bool | None) -> datetime:
-    if match := re.fullmatch(r"([3-6]\d{4}|\d{9,10}|\d{12,13}|\d{16}|\d{19})(?:[.,]\d*)?", cell):
+    if re.fullmatch(r"\d{1,7}([.,]\d*)?", cell):  # dateutil would find a date in six digits.
+        raise ValueError
+    if match := re.fullmatch(r"(\d{9,10}|\d{12,13}|\d{16}|\d{19})(?:[.,]\d*)?", cell):
         number, digits = float(cell.replace(",", ".")), len(match[1])
-        if digits == 5:  # A spreadsheet's count of days, from 1982 to 2091.
-            return datetime(1899, 12, 30) + timedelta(seconds=round(number * 86400))
         if digits != 12 or not cell.startswith("20"):
             # Seconds since 1970; or with three more digits each, milliseconds, microseconds or nanoseconds.
             return datetime.fromtimestamp(number / 1000 ** (digits // 3 - 3), UTC)

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from tensorway.runs import metrics
 from tensorway.runs.context import current_user
 from tensorway.runs.errors import InvalidRowError
+from tensorway.runs.ingest.secrets import names_a_credential
 from tensorway.runs.names import KEYWORD_OF
 from tensorway.runs.schema import RUNS, Row, Run, TableSchema, table_of
 from tensorway.runs.text import plain
@@ -63,7 +64,8 @@ def clean_row(table: TableSchema, given: Mapping[str, Any], notes: list[str]) ->
             values[name], secrets = convert(name, table.columns[name], value)
         except _BadValueError as problem:
             # Errors end up in CI's logs.
-            shown = f"a {type(value).__name__}" if name == "configs_env" else reprlib.repr(value)
+            is_private = name == "configs_env" or (name == "named_metrics" and isinstance(value, Mapping))
+            shown = f"a {type(value).__name__}" if is_private else reprlib.repr(value)
             problems.append(f"{_label(name)} is {shown}, {problem}")
         else:
             if secrets:
@@ -256,6 +258,9 @@ def _named_metrics(value: object) -> tuple[dict[str, float], list[str]]:
     for key, each in value.items():
         name, found = _metric_name(_identifier(key))
         secrets |= dict.fromkeys(found)
+        if not found and names_a_credential(name):
+            secrets[name] = None
+            continue
         while found and name in named:  # Two tests may differ only in a secret.
             name = f"_{name}"
         if not name or name in metrics.COLUMNS:

@@ -1,14 +1,17 @@
 """Tells each file's format, and turns what its reader finds into rows. The caller stores all of them, or none."""
 
 import collections
+import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from tensorway.runs.context import current_user
-from tensorway.runs.errors import InvalidRowError
+from tensorway.runs.errors import InvalidRowError, LedgerDownError
+from tensorway.runs.identity import differences, only_the_peak_moved, without_labels
 from tensorway.runs.ingest import step_table
 from tensorway.runs.ingest.clean import clean_row, clean_value
 from tensorway.runs.ingest.derive import Deriver, Query
@@ -46,6 +49,7 @@ class Importer:
     def __init__(self, query: Query, given: Mapping[str, Any], options: ReadOptions) -> None:
         self.notes: dict[str, None] = {}
         """What the user should know, each sentence once."""
+        self._query = query
         self._given, self._options, self._deriver, self._user = given, options, Deriver(query), current_user()
 
     def read(self, sources: Sequence[Source]) -> list[Row]:
@@ -107,12 +111,15 @@ class Importer:
         records = list(read_records(grid, options, notes))
         with grid.source.blamed(None):
             records = step_table.summed_up(records, options, notes)
-        if not (rows := list(self._from_records(grid.source, records, notes))):
+        if not (rows := list(self._from_records(grid.source, records, notes, has_labels=grid.is_a_trackers))):
             raise grid.source.error(None, " ".join(["It holds no metric.", *notes[:3]]))
         return rows
 
-    def _from_records(self, source: Source, records: list[Record], notes: list[str]) -> Iterator[Row]:
+    def _from_records(
+        self, source: Source, records: list[Record], notes: list[str], *, has_labels: bool = False
+    ) -> Iterator[Row]:
         _check_count(source, len(records))
+        stored = _StoredRuns(self._query)
         seen: collections.Counter[str] = collections.Counter()
         for line, values in records:
             named = values.get("named_metrics") or {}
@@ -122,7 +129,7 @@ class Importer:
             is_new = "run_id" not in values
             if is_new:
                 # Two equal rows are two runs, and stay the same two when the file is imported again.
-                seen[content := _id_from(values)] += 1
+                seen[content := _id_from(without_labels(values) if has_labels else values)] += 1
                 run_id = content if seen[content] == 1 else f"{content}-{seen[content]}"
                 values = {"run_source": "import", **values, "run_id": run_id}
             run = self._checked(source, line, RUNS, values, notes)
@@ -133,6 +140,8 @@ class Importer:
             if is_new or "update_timestamp" not in values:
                 with source.blamed(line):
                     notes += self._deriver.fill_in(run)
+            if is_new and has_labels:
+                run.run_id = stored.take(run) or run.run_id
             yield run
 
     def _from_tool(self, parsed: ParsedRun) -> Row:
@@ -171,6 +180,35 @@ class Importer:
             raise source.error(line, f"It does not give the {what}. Pass {', '.join(flags)}.")
         with source.blamed(line):
             return clean_row(table, {"update_person_ldap": self._user, **values}, notes)
+
+
+class _StoredRuns:
+    """The first release made a run's id of its labels too, so a tracker's run is looked for by what it holds."""
+
+    def __init__(self, query: Query) -> None:
+        self._query = query
+        self._of_model = functools.cache(self._read)
+
+    def take(self, run: Run) -> str | None:
+        """The id of a stored run that is this one. Each is given once, since two equal rows are two runs."""
+        alike = self._of_model(run.model_id).get(self._key(run), [])
+        for each in alike:
+            fields = [name for name in differences(RUNS, each, run) if name != "run_id"]
+            if not fields or only_the_peak_moved(run, fields):
+                alike.remove(each)
+                return each.run_id
+        return None
+
+    def _read(self, model_id: str) -> dict[str, list[Run]]:
+        found: dict[str, list[Run]] = {}
+        with contextlib.suppress(LedgerDownError):  # The runs are still worth keeping for later.
+            for run in self._query(Run, model_id=model_id, run_source="import"):
+                found.setdefault(self._key(run), []).append(run)
+        return found
+
+    @staticmethod
+    def _key(run: Run) -> str:
+        return digest([run.start_time, run.git_commit, without_labels(RUNS.values(run))["workload_others"]])
 
 
 def _log_mark(source: Source, head: str, *, is_json: bool, layout: spreadsheet.Layout | None) -> str | None:

@@ -8,6 +8,8 @@ import enum
 import functools
 import re
 
+from tensorway.runs.metrics import direction
+
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET = re.compile(
     r"passw(or)?d|pswd|passphrase|secret(?!ar)|credential|authorization|cookie|webhook|connectionstring|kubeconfigdata"
@@ -33,6 +35,7 @@ _OF_A_SETTING = re.compile(
 _OF_A_HASH = re.compile(r"cache|hash|dedupe?|idempotency|object|partition|routing|p?rng|pub|public")
 # A name that ends so tells about a secret, and need not hold one.
 _ABOUT = re.compile(r"file|path|dir|name|length|len|size|count|type|enabled|timeout|ttl|helper|provider|ratio")
+_MEASURE = re.compile(r"(?i)(rate|score|recall|precision|f1|auc|acc|found|leaked|checked|passed)\W*\Z")
 # InfiniBand's partition key and the compiler's passes are settings that explain a result.
 _NOT_SECRET = re.compile(r"PWD|OLDPWD|SSH_AUTH_SOCK|\w+_IB_PKEY|-*xla_.*")
 _NUMBER = re.compile(r"[-+]?(\d{1,7}0*|\d*\.\d+)(e[-+]?\d\d?)?([mun]?s|%)?|true|false|yes|no|null|none", re.IGNORECASE)
@@ -103,6 +106,13 @@ def classify(name: str, environment: bool) -> Name:
     if environment or name.isupper():
         return Name.DOUBTFUL if found or last in ("tokens", "keys") else Name.HARMLESS
     return Name.UNLIKELY if last in ("tokens", "keys") else Name.HARMLESS
+
+
+@functools.lru_cache(maxsize=4096)
+def names_a_credential(metric: str) -> bool:
+    """As db_password does, where password_hash_ms and secret_recall are measurements."""
+    is_named_so = classify(metric.rpartition("/")[2], False) is Name.SECRET
+    return is_named_so and not (direction(metric) or _MEASURE.search(metric))
 
 
 def is_secret(value: object, kind: Name) -> bool:

@@ -8,8 +8,10 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
+from tensorway.runs.identity import LABELS
 from tensorway.runs.ingest import cells
 from tensorway.runs.ingest.parsed import ReadOptions
+from tensorway.runs.ingest.secrets import names_a_credential
 from tensorway.runs.ingest.source import MAX_ROWS, MAX_VALUES, Source
 from tensorway.runs.metrics import COLUMNS
 from tensorway.runs.names import METRIC_PREFIX, column_called
@@ -25,6 +27,8 @@ _NOT_FINITE = re.compile(r"[-+]?(nan|inf(inity)?)", re.IGNORECASE)
 _UNFINISHED = frozenset(["running", "pending", "queued", "scheduled", "preempting"])
 _UNIT_IN_HEADER = re.compile(rf"(.*?)(?:[\s_]+|\s*[(\[]|(?=%))({'|'.join(cells.UNITS)})[)\]]?", re.IGNORECASE)
 _CLOCK = re.compile(r"\d{1,2}:\d\d.*|")
+# A Unix time from 2014 to 2039, in seconds or a finer unit; or a date with no separators.
+_STAMP = re.compile(r"(1[4-9]|2[01])\d{8}(\d{3}){0,3}([.,]\d*)?|20[1-3]\d(0[1-9]|1[0-2])[0-3]\d(\d{4}|\d{6})?")
 
 Record = tuple[int, dict[str, Any]]
 """A row's line, and its fields."""
@@ -37,6 +41,7 @@ class Grid:
     header: list[str]
     rows: list[tuple[int, list[str]]]
     may_have_decimal_commas: bool = False
+    is_json: bool = False
 
     def __post_init__(self) -> None:
         check_size(self.source, len(self.rows), len(self.header))
@@ -48,7 +53,12 @@ class Grid:
         header = list(dict.fromkeys(name for _, record in records for name in record))
         check_size(source, len(records), len(header))
         rows = [(line, [_as_cell(record.get(name)) for name in header]) for line, record in records]
-        return cls(source, rows[0][0], header, rows)
+        return cls(source, rows[0][0], header, rows, is_json=True)
+
+    @property
+    def is_a_trackers(self) -> bool:
+        """Whether it has the columns of Weights & Biases' table of runs."""
+        return "Name" in self.header and ("Tags" in self.header or "Created" in self.header)
 
 
 @dataclass
@@ -60,6 +70,7 @@ class _Column:
     unit: str | None = None
     mark: str | None = None
     day_first: bool | None = None
+    day_counts: bool = False
 
 
 def field_of(header: str) -> tuple[str | None, str | None]:
@@ -146,10 +157,15 @@ def _columns(grid: Grid) -> list[_Column]:
         if not any(row[index] for _, row in grid.rows):
             continue
         field, unit = field_of(name)
-        if name.lower() == "time" and any(_is_duration(row[index]) for _, row in grid.rows):
+        if re.fullmatch(r"(?i)[\W_]*time[\W_]*", name) and _holds_durations(grid, index):
             field = None
         if field:
             kind = RUNS.columns[field]
+        elif name in LABELS and grid.is_a_trackers:
+            kind = str
+        elif names_a_credential(name):
+            # Either kind is redacted later. An error about a stray cell would show it.
+            kind = float if all(re.fullmatch(r"[0-9]{0,30}", row[index]) for _, row in grid.rows) else str
         else:
             filled = (row[index] for _, row in grid.rows if row[index].lower() not in ABSENT)
             numeric = [cells.is_number(cell) or bool(_NOT_FINITE.fullmatch(cell)) for cell in filled]
@@ -169,9 +185,16 @@ def _columns(grid: Grid) -> list[_Column]:
     return list(columns.values())
 
 
-def _is_duration(cell: str) -> bool:
-    """A number too small to be a spreadsheet's count of days, or one with a unit."""
-    return cells.is_number(cell) and not re.fullmatch(r"\d{5,}([.,]\d*)?", cell)
+def _holds_durations(grid: Grid, index: int) -> bool:
+    """A column called `time` may say when a run was, or how long it took."""
+    filled = [row[index] for _, row in grid.rows if row[index].lower() not in ABSENT]
+    numbers = [cell for cell in filled if cells.is_number(cell) and not _STAMP.fullmatch(cell)]
+    if grid.is_json or not numbers or not all(map(cells.DAY_COUNT.fullmatch, numbers)):
+        return bool(numbers)
+    if numbers == filled:
+        problem = f"{grid.header[index]!r} could be durations or a spreadsheet's dates. Rename it duration or date."
+        raise grid.source.error(grid.header_line, problem)
+    return False
 
 
 def _settle_spellings(columns: list[_Column], grid: Grid, options: ReadOptions) -> None:
@@ -190,7 +213,7 @@ def _settle_spellings(columns: list[_Column], grid: Grid, options: ReadOptions) 
     if day_first is None:
         day_first = cells.day_comes_first(row[column.index] for column in times for row in rows)
     for column in times:
-        column.day_first = day_first
+        column.day_first, column.day_counts = day_first, not grid.is_json
 
 
 def _read_cell(column: _Column, cell: str) -> Any:
@@ -199,7 +222,7 @@ def _read_cell(column: _Column, cell: str) -> Any:
     if cell.lower() in ABSENT:
         return None
     if column.kind is datetime:
-        return cells.read_time(cell, column.day_first)
+        return cells.read_time(cell, column.day_first, day_counts=column.day_counts)
     if column.kind is dict:
         try:
             return dict(json.loads(cell))

@@ -8,6 +8,7 @@ from typing import Any
 from tensorway.runs.ingest.source import Source
 from tensorway.runs.ingest.table import field_of
 
+_ENVIRONMENT = ("env", "environ", "environment", "env_vars")
 _SPACE = re.compile(r"\s*")
 _STARTS = re.compile(r"""\s*(\[\s*(\]\s*\Z|\{)|\{\s*["}])""")
 
@@ -55,6 +56,8 @@ def flattened(record: Mapping[str, Any]) -> dict[str, Any]:
         field = field_of(name)[0]
         if isinstance(value, dict) and (field == "named_metrics" or name in ("summary", "results")):
             columns |= flattened(value)
+        elif isinstance(value, dict) and name in _ENVIRONMENT and "configs_env" not in (*record, *columns):
+            columns["configs_env"] = value
         elif isinstance(value, dict) and not field and name not in ("config", "params", "settings", "args", "env"):
             columns |= flattened({f"{name}.{key}": each for key, each in value.items()})
         else:

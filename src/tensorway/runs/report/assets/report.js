@@ -5,12 +5,12 @@ const MOST_TABS = 8;
 const MOST_FINDINGS = 5;
 const FEW_SERIES = 8;
 // In the order in which series stand on the page.
-const STANDINGS = ["regression", "failed", "changed", "slipped", "ok", "too_little_history", "not_judged"];
+const STANDINGS = ["regression", "failed", "changed", "slipped", "ok", "too_little_history", "not_judged", "left_out"];
 
 function standingOf(series) {
   if (["regression", "failed"].includes(series.verdict)) return series.verdict;
   if (series.findings.some((each) => !each.verdict)) return "changed";
-  return series.findings.length ? "slipped" : (series.verdict ?? "not_judged");
+  return series.findings.length ? "slipped" : (series.verdict ?? "left_out");
 }
 
 function blame(series, finding) {
