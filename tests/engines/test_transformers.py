@@ -432,6 +432,54 @@ def test_numbers_and_tensors_count_wherever_a_module_keeps_them(client):
         assert [generate_both(prefix, model, prompt()) for _ in range(2)] == [0, 32]
 
 
+OWN_CODE = """
+import numpy, torch
+
+LIMIT = 0.25
+
+def squash(states):
+    return states.clamp(-LIMIT, LIMIT)
+
+class Base(torch.nn.Module):
+    def shift(self, states, by=0.5):
+        return states + by
+
+class Mlp(Base):
+    def __init__(self):
+        super().__init__()
+        self.act, self.gain = torch.relu, numpy.ones(1, "float32")
+
+    def forward(self, states):
+        return self.shift(self.act(squash(states * 2))) * self.gain.item()
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reused"),
+    [
+        ("import numpy, torch", "# A comment.\nimport numpy, torch", 32),
+        ("states * 2", "states * -2", 0),
+        ("states + by", "states - by", 0),
+        ("by=0.5", "by=-0.5", 0),
+        ("clamp(-LIMIT, LIMIT)", "clamp(LIMIT)", 0),
+        ("0.25", "4.0", 0),
+        ("torch.relu", "torch.tanh", 0),
+        ("torch.relu", "lambda states: -states", 0),
+        ("numpy.ones", "numpy.zeros", 0),
+    ],
+)
+def test_a_module_of_ones_own_goes_by_its_code(client, old, new, reused):
+    def model_with(source):
+        model, names = tiny(), {"__name__": "__main__"}
+        exec(source, names)
+        model.model.layers[0].mlp = names["Mlp"]().eval()
+        return model
+
+    primed(model_with(OWN_CODE), client)
+    model = model_with(OWN_CODE.replace(old, new))
+    assert generate_both(PrefixCache(model, client, block_size=BLOCK), model, prompt()) == reused
+
+
 def test_the_hooks_that_transformers_leaves_behind_cost_no_hit(client):
     model = tiny()
     prefix = primed(model, client)

@@ -8,9 +8,11 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 
+from tensorway.engines.source import Source
 from tensorway.errors import TensorwayError
 from tensorway.units import MIB
 
@@ -42,7 +44,7 @@ class Fingerprint:
     def current(self) -> str:
         stamps: dict[int, tuple[object, ...]] = {}
         digests: dict[tuple[object, ...], str] = {}
-        description = []
+        description, source = [], Source()
         for path, module in self._model.named_modules(remove_duplicate=False):
             tensors = {}
             for name, tensor in _own_tensors(module):
@@ -50,7 +52,7 @@ class Fingerprint:
                     stamp = stamps[id(tensor)] = self._stamp(tensor)
                     digests[stamp] = self._digests.get(stamp) or _digest(tensor)
                 tensors[name] = digests[stamps[id(tensor)]]
-            description.append((path, type(module).__qualname__, self._settings(module), tensors))
+            description.append((path, source.describe(type(module)), self._settings(module), tensors))
         self._digests = digests
         return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()
 
@@ -64,12 +66,17 @@ class Fingerprint:
 
 
 def plain_attributes(module: torch.nn.Module) -> dict[str, object]:
-    """Returns a module's numbers, such as an adapter's scale, and its public strings and switches."""
+    """Returns a module's numbers, such as an adapter's scale, and its public strings, switches and functions."""
     found = {
         name: value
         for name, value in vars(module).items()
         if type(value) in (int, float) or (name[0] != "_" and _is_plain(value))
     }
+    for name, value in vars(module).items():
+        if isinstance(value, np.ndarray | np.generic):
+            found[name] = str(value.dtype), value.shape, xxhash.xxh3_128_hexdigest(value.tobytes())
+        elif callable(value) and name[0] != "_" and name != "forward":
+            found[name] = Source().describe(value)
     # PEFT keeps these two in private attributes.
     for name in ("active_adapters", "disable_adapters"):
         if isinstance(getattr(type(module), name, None), property):
