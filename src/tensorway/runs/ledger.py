@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tensorway.errors import MissingExtraError, UsageError, VersionError
 from tensorway.runs.bigquery import settings as bigquery_settings
@@ -136,7 +136,9 @@ class Ledger:
         try:
             return queries.add(rows)
         except UnknownIdError:
-            if not self._try_to_pull(queries):
+            # A place of its own may name the real ids too.
+            real = [] if queries.place in (REAL, TEST) else [Queries(queries.database, REAL)]
+            if not sum(map(self._try_to_pull, [queries, *real])):
                 raise
         return queries.add(rows)
 
@@ -168,13 +170,22 @@ class Ledger:
         for path in spool.waiting(database.name):
             try:
                 place, rows, addressed = spool.read(path)
-                report.recovered += self._add(Queries(database, place, addressed=addressed), list(map(clean, rows)))
+                queries = Queries(database, place, addressed=addressed)
+                current = [row for row in map(clean, rows) if not _was_replaced(queries, row)]
+                report.recovered += self._add(queries, current)
             except FileNotFoundError:
                 continue  # Another push has just taken it.
             except (UsageError, VersionError) as error:
                 report.problems.append(f"{path} stays where it is. {error}")
             else:
                 path.unlink(missing_ok=True)
+
+
+def _was_replaced(queries: Queries, row: Any) -> bool:
+    """Whether someone has registered the id of a row that waited anew, since it was written."""
+    table = table_of(type(row))
+    stored = {} if table is RUNS else queries.get(table, [table.id_of(row)])
+    return any(each.update_timestamp > row.update_timestamp for each in stored.values())
 
 
 def queries_of(ledger: Ledger) -> Queries:

@@ -194,12 +194,36 @@ def test_a_write_survives_an_outage_or_a_refusal_and_says_so(pusher, service, mo
     assert (pusher.push().sent, service.ids()) == (2, ["a", "b"])
 
 
-def test_another_teams_run_of_the_same_id_is_not_taken_for_ours(pusher, register, service, tmp_path):
-    pusher.write([run("nightly", metrics_mfu=0.4)])
+@pytest.mark.parametrize(
+    ("field", "ours", "theirs"),
+    [
+        ("metrics_mfu", 0.3, 0.4),
+        ("metrics_tokens_per_second", 900, 1000),
+        ("hardware_num_chips", 8, 16),
+        ("result_success", True, False),
+        ("named_metrics", {"p99_ms": 9}, {"p99_ms": 1.5}),
+    ],
+)
+def test_another_teams_run_of_the_same_id_is_not_taken_for_ours(
+    pusher, register, service, tmp_path, field, ours, theirs
+):
+    pusher.write([run("nightly", **{field: theirs}), run("shared", **{field: theirs})])
     other = register(url=tmp_path / "other", bigquery=BigQuery(redirect="team.bench", endpoint=service.endpoint))
-    report = other.write([run("nightly", metrics_mfu=0.3)]).push
-    assert (report.waiting, service.ids()) == (1, ["nightly"])
-    assert "another run of that id, which differs in metrics_mfu" in report.problems[0]
+    report = other.write([run("nightly", **{field: ours}), run("shared", **{field: theirs})]).push
+    assert (report.waiting, report.already_there, service.ids()) == (1, 1, ["nightly", "shared"])
+    assert f"another run of that id, which differs in {field}" in report.problems[0]
+
+
+def test_a_run_that_went_before_its_table_had_named_metrics_is_no_clash(pusher, register, service, tmp_path):
+    pusher.write([run("a", named_metrics={"loss": 1})])
+    del service.rows["team.bench.run_summary"][0]["named_metrics"]
+    other = register(url=tmp_path / "other", bigquery=BigQuery(redirect="team.bench", endpoint=service.endpoint))
+    assert other.write([run("a", named_metrics={"loss": 1})]).push.problems == []
+
+
+def test_a_timeout_may_be_as_good_as_endless(ledger, pusher):
+    ledger.write([run()])
+    assert pusher.push(timeout=1e12).sent == 1
 
 
 def test_a_table_without_our_two_columns_still_takes_runs(pusher, service):
@@ -214,6 +238,12 @@ def test_a_fresh_ledger_finds_its_teams_ids_by_itself(pusher, service, configure
     configure()
     write_run(**KEYWORDS, run_id="from-a-container")
     assert (service.ids(), len(service.rows["team.bench.model_info"])) == (["from-a-container"], 1)
+
+
+def test_a_fresh_ledger_finds_the_real_ids_for_a_place_of_its_own(pusher, service, configure, tmp_path):
+    configure()
+    Ledger(tmp_path / "fresh", place="my.data").write([run("a")])
+    assert service.ids("team.bench_data.run_summary") == ["a"]
 
 
 def test_pull_keeps_a_newer_local_change_and_names_a_bad_row(ledger, pusher, service, caplog):

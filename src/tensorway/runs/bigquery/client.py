@@ -25,6 +25,7 @@ T = TypeVar("T")
 # Tensorway's additions to the schema, which a table made by benchmark_db_writer lacks.
 OWN_COLUMNS = ("git_commit", "named_metrics")
 
+_MAX_TIMEOUT_SECONDS = 1e6  # A socket's timeout overflows on much more.
 _TYPES = {str: "STRING", int: "INTEGER", float: "FLOAT", bool: "BOOLEAN", datetime: "TIMESTAMP", dict: "JSON"}
 _TRANSIENT_REASONS = {"backendError", "internalError", "rateLimitExceeded", "timeout", "stopped", "badGateway"}
 _TRANSIENT = (
@@ -71,7 +72,7 @@ class Dataset:
 
     def __init__(self, config: BigQuery, place: Place, timeout_seconds: float) -> None:
         self.place = place
-        self._timeout = timeout_seconds
+        self._timeout = min(timeout_seconds, _MAX_TIMEOUT_SECONDS)
         self._created: set[TableSchema] = set()
         credentials = config.credentials
         if credentials is None and (config.endpoint or "").startswith("http://"):

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from tensorway.runs import metrics
 from tensorway.runs.bigquery.client import OWN_COLUMNS, Dataset, TryAgainError, UnreachableError, as_json
 from tensorway.runs.bigquery.settings import BigQuery
 from tensorway.runs.db.database import Database
@@ -28,7 +29,10 @@ from tensorway.runs.text import count
 # The service takes 10 MB a request. This leaves room for what the client puts around each row.
 MAX_REQUEST_BYTES = 9_000_000
 # Enough to tell another team's run of the same id from our own, without paying to scan the wide columns.
-_RUN_IDENTITY = ("model_id", "hardware_id", "software_id", "metrics_step_time", "metrics_mfu")
+_RUN_IDENTITY = (
+    *("model_id", "hardware_id", "software_id", "hardware_num_chips", "result_success"),
+    *(*metrics.COLUMNS.values(), "named_metrics"),
+)
 
 
 def push(database: Database, config: BigQuery, report: PushReport, timeout_seconds: float, *, brief: bool) -> None:
@@ -107,7 +111,7 @@ class _Sender:
         for_good, clashes = [], {}
         for key, theirs in self.remote.lookup(self.table, list(rows), self.identity).items():
             ours = rows.pop(key)
-            differing = ", ".join(name for name in self.identity if (theirs[name] or None) != (ours.get(name) or None))
+            differing = ", ".join(name for name in self.identity if _differs(name, ours.get(name), theirs[name]))
             # A repeated import may have filled in an MFU since the run was sent.
             if differing and self.table is RUNS and (differing, theirs.get("metrics_mfu")) != ("metrics_mfu", None):
                 clashes[key] = f"it holds another run of that id, which differs in {differing}"
@@ -142,6 +146,14 @@ class _Sender:
         if outcomes := {**dict.fromkeys(accepted), **refused}:
             self.outbox.settle(self.place, self.table, {(key, self.entries[key]): why for key, why in outcomes.items()})
         self.report.problems += [f"{self.name} refused {key!r}: {why.rstrip('.')}." for key, why in refused.items()]
+
+
+def _differs(name: str, ours: Any, theirs: Any) -> bool:
+    if name != "named_metrics":
+        return (ours or None) != (theirs or None)
+    # The column may have been added after the row went. Old clients give JSON as text.
+    theirs = json.loads(theirs) if isinstance(theirs, str) else theirs
+    return bool(theirs) and theirs != json.loads(ours or "{}")
 
 
 def pull(queries: Queries, config: BigQuery, timeout_seconds: float) -> tuple[int, list[str]]:

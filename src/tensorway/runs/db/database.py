@@ -35,11 +35,15 @@ _BEGIN_IN_SQLITE = (
     "BEGIN IMMEDIATE",
 )
 _BEGIN_IN_POSTGRES = (
+    # At a stricter level, a writer would not see what was stored while it waited for the lock.
+    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED",
     f"SET LOCAL lock_timeout = '{LOCK_SECONDS}s'",
     # A stalled client must not hold up the whole team.
     f"SET LOCAL idle_in_transaction_session_timeout = '{LOCK_SECONDS // 2}s'",
     f"SELECT pg_advisory_xact_lock({_WRITE_LOCK})",
 )
+# A server may be set to round floats, or to print times in a way that psycopg cannot read.
+_EXACT_VALUES = "SET LOCAL timezone = 'UTC'; SET LOCAL datestyle = 'ISO'; SET LOCAL extra_float_digits = 3"
 # libpq gives no code for a failed connection. With these words the server is up, and waiting would not help.
 _LASTING = re.compile(r"authentication failed|does not exist|pg_hba\.conf|no password|permission denied|invalid ")
 # The URL is not repeated, since it may hold a password.
@@ -47,6 +51,10 @@ _BAD_URL = (
     "The ledger's URL (--ledger or TENSORWAY_RUNS) is not one that works. "
     "Give a file's path, sqlite:///PATH, or postgresql://USER:PASSWORD@HOST/DATABASE."
 )
+# Taken for a path, these would make a file that is named after the password.
+_MEANT_FOR_POSTGRES = re.compile(r"\Apostgres(ql)?(:|//)|\A[^/:@]+:[^/]*@|(\A|\s)(password|dbname)=")
+# The rest of such a password would pass for the host, which messages name.
+_AT_IN_PASSWORD = re.compile(r"[^:]*://[^:/]*:[^@]*@([^/=]*@|[^=]*@[^/]*/)")
 
 
 class Connection:
@@ -134,6 +142,8 @@ class Database:
             with contextlib.closing(self._connect()) as raw:
                 connection = Connection(raw, is_sqlite=bool(self.file))
                 self._bring_up_to_date(connection)
+                if not self.file:
+                    connection.execute(_EXACT_VALUES)
                 yield connection
 
     @contextlib.contextmanager
@@ -196,6 +206,8 @@ def _sqlite_file(text: str) -> Path:
     if "://" in text:
         url = re.fullmatch(r"sqlite(?:\+\w+)?:///([^?]*).*", text)
         text = urllib.parse.unquote(url[1]) if url else ""
+    elif _MEANT_FOR_POSTGRES.search(text):
+        text = ""
     if text in ("", ":memory:"):
         raise UsageError(_BAD_URL)
     return settings.typed_path(text).absolute()
@@ -205,6 +217,8 @@ def _postgres_options(text: str) -> tuple[str, dict[str, Any]]:
     """The ledger's name, which holds no password and names its folder of unsent rows; and psycopg's arguments."""
     import sqlalchemy as sa
 
+    if _AT_IN_PASSWORD.match(text):
+        raise UsageError(f"{_BAD_URL} Write an @ in the password as %40.")
     try:
         url = sa.make_url(text).set(drivername="postgresql+psycopg")
         _, given = url.get_dialect()().create_connect_args(url)
@@ -214,7 +228,7 @@ def _postgres_options(text: str) -> tuple[str, dict[str, Any]]:
     name = str(sa.URL.create("postgresql", url.username, None, url.host, url.port, url.database, query))
     defaults = {"connect_timeout": CONNECT_SECONDS, "tcp_user_timeout": 30_000, "keepalives_idle": 30}
     # A plan that was prepared while a table was small would scan it whole all through a large import.
-    return name, {**defaults, **given, "prepare_threshold": None}
+    return name, {**defaults, **given, "client_encoding": "utf8", "prepare_threshold": None}
 
 
 def _try_flock(descriptor: int) -> bool:
