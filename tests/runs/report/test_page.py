@@ -213,3 +213,10 @@ def test_the_table_has_the_figures_of_every_series(show, browser):
 def test_the_page_of_an_empty_ledger_says_so(show, browser):
     show()
     assert (browser.texts("#headline"), browser.texts("table")) == (["There are no runs yet."], [])
+
+
+@pytest.mark.services
+def test_a_failure_that_was_made_good_leaves_the_headline_calm(show, browser):
+    show(run(result_success=False), *(run(workload_gbs=8, metrics_mfu=0.4) for _ in range(4)))
+    assert browser.texts("#headline") == ["No series has regressed."]
+    assert browser.texts("#overview .badge") == ["No regression", "Not judged"]
