@@ -16,9 +16,9 @@ STEADY = [0.400, 0.402, 0.398, 0.401, 0.399]
 
 
 def test_a_newcomer_registers_records_lists_shows_and_compares(url, cli):
+    assert "There are no runs" in cli("list").err
     for arguments in (["model", "llama", "--billions", 8], ["hardware", "a3", "--chip", "h100"], ["software", "jax"]):
         assert cli("register", *arguments).code == 0
-    assert "There are no runs" in cli("list").err
     flags = *IDS, "--chips", 8, "--batch", 16, "--seq-length", 1000, "--metric", "loss=2.5"
     old = cli(
         "record", *flags, "--step-time", 2, "--tflops", 494.5, "--set", 'configs_env={"A": 1, "B": 2}'
@@ -238,20 +238,12 @@ def test_only_a_write_starts_a_ledger_that_was_named(cli, tmp_path, monkeypatch,
     flags = [] if by_variable else ["--ledger", path]
     if by_variable:
         monkeypatch.setenv("TENSORWAY_RUNS", f"sqlite:///{path}")
-    for command in (
-        *(["list"], ["check"], ["check", "--all"], ["changes"], ["report", "-o", page], ["export"], ["push"]),
-        *(["show", "a"], ["compare", "a", "b"], ["exclude", "a"], ["accept", "a"], ["register", "model"]),
-    ):
-        result = cli(*command, *flags)
-        assert (result.code, f"no ledger at {path}" in result.err, "--ledger" in result.err) == (1, True, True), command
-    assert (path.parent.exists(), page.exists()) == (False, False)
-    assert cli("register", "model", "llama", *flags).code == 0
-    assert (cli("check", *flags).code, cli("report", "-o", page, *flags).code, page.exists()) == (4, 0, True)
-
-
-def test_a_default_ledger_that_was_never_used_is_empty(cli):
-    listed = cli("list")
-    assert (listed.code, "There are no runs" in listed.err, cli("check").code) == (0, True, 4)
+    codes = {"list": 0, "check": 4, "check --all": 4, "changes": 0, f"report -o {page}": 0, "export": 0}
+    codes |= {"register model": 0, "show a": 2, "compare a b": 2, "exclude a": 2, "accept a": 2}
+    assert {command: cli(*command.split(), *flags).code for command in codes} == codes
+    assert f"There are no runs in {path}" in cli("list", *flags).err
+    assert (path.parent.exists(), page.exists()) == (False, True)
+    assert (cli("register", "model", "llama", *flags).code, path.exists()) == (0, True)
 
 
 def test_reading_adds_no_tables_to_another_programs_database(cli, tmp_path):

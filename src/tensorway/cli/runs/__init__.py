@@ -26,7 +26,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "push --timeout 60": publish.push,
     "pull --json": publish.pull,
 }
-_ADD_ROWS = (record.record, record.import_files, publish.pull)
+_ADD_ROWS = (record.record, record.import_files, publish.push, publish.pull)
 for _example, _command in _COMMANDS.items():
     _run = with_options(_command, may_start_a_ledger=_command in _ADD_ROWS)
     app.command(_example.split()[0], epilog=example(_example))(_run)

@@ -5,6 +5,7 @@ function makes of the options. Typer has no such thing, so `with_options` rewrit
 """
 
 import atexit
+import contextlib
 import functools
 import gc
 import inspect
@@ -139,9 +140,9 @@ def with_options(command: Callable[..., None], *, may_start_a_ledger: bool = Tru
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
         made = {name: _GROUPS[name](**{key: arguments.pop(key) for key in keys}) for name, keys in groups.items()}
-        if not may_start_a_ledger:
-            queries_of(made["ledger"]).database.check_exists()
-        command(**made, **arguments)
+        database = queries_of(made["ledger"]).database
+        with contextlib.nullcontext() if may_start_a_ledger else database.without_creating():
+            command(**made, **arguments)
 
     parameters = [each for name in own if name != "ledger" for each in groups.get(name, {name: own[name]}).values()]
     parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*parameters, *groups["ledger"].values())]

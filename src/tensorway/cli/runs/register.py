@@ -129,12 +129,13 @@ def _register(
     if key is None:
         if given or reset:
             raise UsageError(f"Name the id to register: tensorway runs register {table.noun} ID")
-        queries_of(ledger).database.check_exists()
+        with queries_of(ledger).database.without_creating():
+            registered = ledger.query(table.row_type)
         if as_json:
-            print_json([table.as_dict(row) for row in ledger.query(table.row_type)])
+            print_json([table.as_dict(row) for row in registered])
             return None
         names = [name for name in table.columns if not name.startswith("update_")]
-        rows = [[plain(getattr(row, name) or "") for name in names] for row in ledger.query(table.row_type)]
+        rows = [[plain(getattr(row, name) or "") for name in names] for row in registered]
         used = [index for index in range(len(names)) if index == 0 or any(row[index] for row in rows)]
         print_table([[row[index] for index in used] for row in (names, *rows)], text_columns=len(used))
         return None

@@ -10,6 +10,7 @@ import importlib
 import json
 import os
 import re
+import tempfile
 import time
 import urllib.parse
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -99,9 +100,7 @@ class Database:
     """Holds no connection between calls, so it is safe across threads, forks and restarts of the server."""
 
     def __init__(self, url: str | os.PathLike[str] | None) -> None:
-        named = url or settings.variable("RUNS")
-        text = os.fspath(named or settings.data_dir() / "runs.sqlite").strip()
-        self._is_default = not named
+        text = os.fspath(url or settings.variable("RUNS") or settings.data_dir() / "runs.sqlite").strip()
         self.file: Path | None = None
         self._options: dict[str, Any]
         if re.match(r"postgres(ql)?(\+\w+)?://", text):
@@ -119,26 +118,32 @@ class Database:
         self._begin = _BEGIN_IN_SQLITE if self.file else _BEGIN_IN_POSTGRES
         self._up_to_date = False
 
-    def check_exists(self) -> None:
-        """Raises if a file that the user named holds no ledger, since a mistyped path would read as an empty one."""
-        if self._is_default or not self.file:
+    @contextlib.contextmanager
+    def without_creating(self) -> Iterator[None]:
+        """For a command that adds no rows. A missing file reads as empty, and a mistyped path is left as it was."""
+        if self.file and not self.file.exists():
+            with tempfile.TemporaryDirectory() as folder:
+                self._options["database"] = Path(folder, "empty.sqlite")
+                try:
+                    yield
+                finally:
+                    self._options["database"], self._up_to_date = self.file, False
             return
-        if self.file.exists():
+        if self.file:
             with self._explained(), contextlib.closing(self._connect()) as raw:
                 names = [name for (name,) in raw.execute("SELECT name FROM sqlite_master")]
-            if not names or VERSION_TABLE in names:
-                return
-        cause = "that database is another program's" if self.file.exists() else "the file does not exist"
-        raise LedgerError(
-            f"There is no ledger at {self.file}: {cause}. Check the path in --ledger or TENSORWAY_RUNS. "
-            "A new ledger starts with: tensorway runs register"
-        )
+            if names and VERSION_TABLE not in names:
+                raise LedgerError(
+                    f"There is no ledger at {self.file}: that database is another program's. "
+                    "Check the path in --ledger or TENSORWAY_RUNS."
+                )
+        yield
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Connection]:
         with self._explained():
             if self.file and not self._up_to_date:
-                self.file.parent.mkdir(parents=True, exist_ok=True)
+                self._options["database"].parent.mkdir(parents=True, exist_ok=True)
             with contextlib.closing(self._connect()) as raw:
                 connection = Connection(raw, is_sqlite=bool(self.file))
                 self._bring_up_to_date(connection)
