@@ -43,6 +43,18 @@ def test_one_tensor_may_be_larger_than_a_node(is_remote, opened, address, start_
     assert same(dict(source.tensors()), state)
 
 
+@pytest.mark.parametrize("is_remote", ["on another host"], indirect=True)
+def test_deltas_never_fill_the_nodes_for_good(is_remote, start_node):
+    address = ",".join(start_node("--quota", "weights=2MiB", memory="8MiB").address for _ in range(2))
+    state = {str(number): part.clone() for number, part in enumerate(model(mib=3)["embed"].chunk(16))}
+    with Publisher("policy", address) as out, Subscriber("policy", address) as source:
+        for number in range(1, 16):
+            before = clone(state)
+            assert out.publish(step(state, number, share=0.05)).number == number
+        assert same(dict(source.tensors()), state)
+        assert same(dict(source.tensors(version=14)), before)
+
+
 def test_two_replicas_outlast_any_node_and_the_next_version_makes_up_for_it(is_remote, opened, nodes, address):
     out, source = opened(Publisher, address=address, replicas=2), opened(Subscriber, address=address)
     state = model(mib=6)

@@ -7,7 +7,8 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from weights.models import same, step, stored_bytes
+from weights.models import blank, same, step, stored_bytes
+from weights.victim import before_call
 
 from tensorway.cli import main
 
@@ -218,3 +219,61 @@ def test_a_folder_whose_model_lies_in_another_file_is_refused(weights, tmp_path)
     assert "has its weights in ema.safetensors" in weights("publish", "policy", saved, code=2)
     (saved / "chat_template.jinja").symlink_to("gone")
     assert "leads nowhere" in weights("publish", "policy", saved, code=1)
+
+
+def test_a_tied_models_folder_loads_into_its_state_dict(weights, llama, source, tmp_path):
+    weights("publish", "policy", tmp_path / "saved")
+    replica = transformers.LlamaForCausalLM(llama.config).bfloat16()
+    source.load_into(replica.state_dict())
+    assert same(replica.state_dict(), llama.state_dict())
+
+
+def test_an_inherited_configuration_names_the_dtype_of_the_new_tensors(weights, llama, out, tmp_path):
+    weights("publish", "policy", tmp_path / "saved")
+    for dtype in (torch.float32, torch.float16):
+        out.publish(llama.to(dtype).state_dict())
+        weights("fetch", "policy", tmp_path / "trained")
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "trained", dtype="auto")
+        assert same(loaded.state_dict(), llama.state_dict())
+
+
+def test_only_the_dtypes_of_an_inherited_configuration_change(weights, out, tmp_path):
+    def config(dtype):
+        others = {"limit": float("inf"), "quantization_config": {"dtype": "float32"}, "ssm": {"dtype": "float32"}}
+        return {"torch_dtype": dtype, "text_config": {"dtype": dtype}, "vision_config": {"dtype": None}} | others
+
+    state = {"norm": torch.ones(2), "ids": torch.arange(99), "weight": torch.ones(9)}
+    out._publish(state, {"config.json": json.dumps(config("float32")).encode()})
+    out.publish(state | {"weight": state["weight"].bfloat16()})
+    for version, dtype in ((1, "float32"), (2, "bfloat16")):
+        weights("fetch", "policy", tmp_path / "fetched", "--version", version)
+        assert json.loads((tmp_path / "fetched" / "config.json").read_text()) == config(dtype)
+
+
+def test_a_fetch_that_a_trainer_overtakes_goes_on_to_the_newest_of_the_same_model(weights, out, tmp_path):
+    def overtaken(files):
+        return before_call(
+            0, lambda: [out._publish({"a": torch.rand(9)}, files), out._publish(state, files)], ["get_into"]
+        )
+
+    state, fetched = {"a": torch.ones(9)}, tmp_path / "fetched"
+    out._publish(blank(state), {"config.json": b"{}"})
+    with overtaken(None):
+        assert weights("fetch", "policy", fetched, "--json")["number"] == 3
+    assert same(safetensors.torch.load_file(fetched / "model.safetensors"), state)
+    out.publish(blank(state))
+    with overtaken({"config.json": b'{"other": 1}'}):
+        assert "Fetch it again" in weights("fetch", "policy", tmp_path / "other", code=1)
+    assert not list((tmp_path / "other").iterdir())
+
+
+def test_an_adapter_is_not_merged_with_the_files_beside_it(weights, tmp_path, caplog):
+    for beside, wanted in [("value_head", "adapter_model"), ("model-00001-of-00001", "model")]:
+        (saved := tmp_path / beside).mkdir()
+        (saved / "adapter_config.json").write_text("{}")
+        for name in ("adapter_model", beside):
+            safetensors.torch.save_file({name.partition("-")[0]: torch.ones(2)}, saved / f"{name}.safetensors")
+        weights("publish", "policy", saved)
+        assert str(saved) in caplog.text
+        weights("fetch", "policy", tmp_path / wanted)
+        assert list(safetensors.torch.load_file(tmp_path / wanted / f"{wanted}.safetensors")) == [wanted]

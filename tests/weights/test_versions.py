@@ -119,6 +119,30 @@ def test_tied_tensors_are_stored_once_and_changed_once(node, out, source, publis
     assert stored_bytes(node.address) // (2 * MIB - 4 * KIB) == 2 - published_tied
 
 
+def test_a_tied_tensor_may_go_by_one_name_on_one_side_and_by_two_on_the_other(out, source):
+    def tied(tensors):
+        return tensors | {"a_head": tensors["embed"]}
+
+    state = model(mib=1)
+    replicas = [tied(blank(state)), blank(state)]
+    for number, published in enumerate([state, tied(state), state]):
+        step(state, number)
+        delta_bytes = out.publish(published).delta_bytes
+        for replica in replicas:
+            assert source.load_into(replica).fetched_bytes == delta_bytes
+            assert same({name: replica[name] for name in state}, state)
+        assert number == 0 or delta_bytes < 0.003 * nbytes(state)
+    with pytest.raises(UsageError, match=r"a_head is bfloat16.* here and missing there"):
+        source.load_into(clone(tied(state)))
+    out.publish(tied(state))
+    assert source.load_into({name: each for name, each in tied(state).items() if name != "embed"}).fetched_bytes == 0
+    with pytest.raises(UsageError, match="embed is missing here"):
+        source.load_into({name: each for name, each in state.items() if name != "embed"})
+    out.publish(clone(tied(state)))
+    with pytest.raises(UsageError, match="a_head is missing here"):
+        source.load_into(state)
+
+
 def test_tensors_that_overlap_are_right_or_refused(out, source):
     def views(fused):
         return {"qkv": fused, "q": fused[:20], "column": fused[:, 3]}
@@ -364,6 +388,25 @@ def test_deltas_for_late_subscribers_give_way_to_new_versions(start_node, opened
         if not is_one_publisher:
             out.close()
             out = opened(Publisher, address=node.address)
+
+
+def test_a_version_that_would_leave_no_room_to_go_on_is_refused(is_remote, start_node):
+    def part(kib, seed=0):
+        return model(seed, mib=1)["embed"].view(-1)[: kib * KIB // 2]
+
+    address = start_node("--quota", "weights=2MiB", memory="8MiB").address
+    state = {f"layer{seed}": part(400, seed) for seed in range(3)}
+    with Publisher("policy", address) as out, Subscriber("policy", address) as source:
+        with pytest.raises(WeightsError, match="no room"):
+            out.publish(state | {"more": part(600)})
+        assert stored_bytes(address) == 0
+        out.publish(state)
+        with pytest.raises(WeightsError, match="no room"):
+            out.publish(state | {"layer0": part(400, seed=9), "more": part(100)})
+        # These deltas add up to more than the room that the model leaves.
+        deltas = sum(out.publish(step(state, seed, share=0.2)).delta_bytes for seed in range(12))
+        assert nbytes(state) + deltas > 2 * MIB
+        assert same(dict(source.tensors()), state)
 
 
 def test_a_new_subscriber_fetches_only_the_small_tensors_that_it_lacks(start_node, opened):

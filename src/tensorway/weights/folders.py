@@ -16,6 +16,7 @@ import msgspec
 
 from tensorway.errors import MissingExtraError, UsageError
 from tensorway.weights.chunks import Spec
+from tensorway.weights.config import CONFIG
 from tensorway.weights.errors import WeightsError
 from tensorway.weights.history import Snapshot
 from tensorway.weights.manifest import Version
@@ -68,7 +69,7 @@ def publish_folder(publisher: Publisher, folder: Path, progress: Progress) -> Ve
     if list(paths) != [folder / _ADAPTER] and files.pop(_ADAPTER_CONFIG, None) is not None:
         log.warning("Leaving out the adapter in %s. Publish it from a folder of its own.", folder)
     with contextlib.suppress(msgspec.MsgspecError):
-        named = msgspec.json.decode(files.get("config.json", b"{}"), type=_Config).transformers_weights
+        named = msgspec.json.decode(files.get(CONFIG, b"{}"), type=_Config).transformers_weights
         if named not in (None, _WEIGHTS):
             raise UsageError(f"The config.json in {folder} has its weights in {named}. Save it with save_pretrained.")
     return publisher._publish(tensors, files, progress)
@@ -90,7 +91,7 @@ def fetch_folder(subscriber: Subscriber, folder: Path, version: int | None, prog
         _spare_own_files(target, earlier, companions)
         # Older releases of Transformers fail on a file that does not name its format.
         metadata = {"format": "pt", _FETCHED_WITH: msgspec.json.encode(sorted(companions)).decode()}
-        loaded = _load_into_file(subscriber, snapshot, file, target, metadata, progress)
+        loaded = _load_into_file(subscriber, snapshot, version, file, target, metadata, progress)
         for name, content in companions.items():
             (folder / name).parent.mkdir(exist_ok=True)
             with _replacing(folder / name) as companion:
@@ -141,6 +142,11 @@ def _weight_files(folder: Path) -> dict[Path, set[str]]:
     # Beside pickled weights, such a file is something else, as a value head is.
     if not (found := sorted(folder.glob("[!.]*.safetensors"))) or any(folder.glob("pytorch_model*.bin")):
         raise UsageError(f"{folder} has no .safetensors files of its model. Save the model with save_pretrained.")
+    if (adapter := folder / _ADAPTER) in found:
+        base = [path for path in found if path.name.startswith(("model", "consolidated"))]
+        for path in () if base else (path for path in found if path != adapter):
+            log.warning("Leaving out %s, which is not part of the adapter.", path)
+        found = base or [adapter]
     # The index is saved last, so a save that was cut short has none.
     for match in filter(None, (_NUMBERED.fullmatch(path.name) for path in found)):
         stem, ending, count = match.groups()
@@ -175,8 +181,15 @@ def _is_companion(name: str) -> bool:
 
 
 def _load_into_file(
-    subscriber: Subscriber, snapshot: Snapshot, file: BinaryIO, old: Path, metadata: dict[str, str], progress: Progress
+    subscriber: Subscriber,
+    snapshot: Snapshot,
+    version: int | None,
+    file: BinaryIO,
+    old: Path,
+    metadata: dict[str, str],
+    progress: Progress,
 ) -> Version:
+    """The snapshot's version, or a newer one that has displaced it and has the same tensors and files."""
     # The widest first, which leaves each aligned.
     specs = sorted(snapshot.layout.specs, key=lambda spec: -spec.itemsize)
     described = {spec.name: torch.empty(spec.shape, dtype=dtype_of(spec), device="meta") for spec in specs}
@@ -194,8 +207,11 @@ def _load_into_file(
     file.flush()
     memory = mmap.mmap(file.fileno(), size)
     tensors = {spec.name: _tensor_in(memory, start, spec) for spec, start in zip(specs, starts, strict=True)}
-    loaded = subscriber._load_into(tensors, snapshot.manifest.number, None, progress)
+    loaded = subscriber._load_into(tensors, version, None, progress)
     assert loaded
+    assert subscriber._loaded
+    if (subscriber._loaded.layout, subscriber._loaded.files) != (snapshot.manifest.layout, snapshot.manifest.files):
+        raise WeightsError(f"Another model was published as {subscriber._repository.name!r} meanwhile. Fetch it again.")
     return loaded
 
 

@@ -87,12 +87,22 @@ class Loading:
 
     def _distinct_shards(self, snapshot: Snapshot) -> list[Shard]:
         """Without those that are tied to another. Raises unless they can hold the version."""
-        published = {spec.name: spec for spec in snapshot.layout.specs}
-        ours = {name: shard.spec for name, shard in self._shards.items()}
+        published, ties = {spec.name: spec for spec in snapshot.layout.specs}, snapshot.layout.ties
+        shards = {name: shard for name, shard in self._shards.items() if name in published}
+        # A tied tensor needs only one name that both sides have. Safetensors files, for one, leave out its others.
+        here, there = {shard.identity for shard in shards.values()}, {ties.get(name, name) for name in shards}
+        published = {
+            name: spec for name, spec in published.items() if name in shards or ties.get(name, name) not in there
+        }
+        ours = {
+            name: shard.spec
+            for name, shard in self._shards.items()
+            if name in shards or shard.identity not in here or not shard.spec.nbytes
+        }
         if not self._is_new and ours != published:
             raise UsageError(_mismatch(ours, published, snapshot.manifest.number))
         distinct: dict[object, Shard] = {}
-        for name, shard in self._shards.items():
+        for name, shard in shards.items():
             first = distinct.setdefault(shard.identity, shard)
             if (
                 first is not shard

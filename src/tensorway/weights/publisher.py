@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import operator
 import secrets
 import threading
@@ -16,13 +17,14 @@ from tensorway.cache.messages import MAX_REPLICAS
 from tensorway.errors import TensorwayError, UnavailableError, UsageError
 from tensorway.weights.chunks import CHUNK_BYTES, Chunk, digest
 from tensorway.weights.claim import Claim
+from tensorway.weights.config import CONFIG, main_dtype, with_dtype
 from tensorway.weights.errors import InterruptedPublishError, NoRoomError
 from tensorway.weights.history import History
 from tensorway.weights.manifest import Entry, Layout, Manifest, Version, content_id, encode
 from tensorway.weights.ranks import Ranks
 from tensorway.weights.repository import Key, Repository
-from tensorway.weights.staging import Carried, Staging
-from tensorway.weights.sweeping import make_room, sweep
+from tensorway.weights.staging import Carried, Staging, room_for_data
+from tensorway.weights.sweeping import catch_up, make_room, sweep
 from tensorway.weights.tensors import Progress, Shard, no_progress, shards_of
 
 MAX_KEEP = 1024
@@ -49,6 +51,7 @@ class Publisher:
         self._repository = Repository(name, address, replicas=self._replicas)
         self._lock = threading.Lock()
         self._history: History | None = None
+        self._highest_number = 0
         self._carried = Carried()
         self._claims: list[Claim] = []  # at most one, where the finalizer can reach it
         self._may_have_leaked = False
@@ -88,16 +91,20 @@ class Publisher:
             if not layout.specs:
                 raise UsageError("There are no tensors to publish. Pass a model's state_dict().")
             parts = [(shards[box.spec.name], chunk) for box in layout.shards if box in boxes for chunk in box.split()]
-            try:
-                return self._attempt(ranks, layout, parts, files, progress)
-            except InterruptedPublishError:
-                # A node that lost data has lost the heartbeats too, which the claim may not have noticed yet.
-                for claim in self._claims:
-                    claim.close()
-            except NoRoomError:
-                if not ranks.on_leader(lambda: make_room(self._repository)):
-                    raise
-            return self._attempt(ranks, layout, parts, files, progress)
+            was_interrupted, remedies = False, iter([lambda: make_room(self._repository), self._catch_up])
+            while True:
+                try:
+                    return self._attempt(ranks, layout, parts, files, progress)
+                except InterruptedPublishError:
+                    if was_interrupted:
+                        raise
+                    was_interrupted = True
+                    # A node that lost data has lost the heartbeats too, which the claim may not have noticed yet.
+                    for claim in self._claims:
+                        claim.close()
+                except NoRoomError:
+                    if not any(map(ranks.on_leader, remedies)):
+                        raise
 
     def _attempt(
         self,
@@ -107,24 +114,29 @@ class Publisher:
         files: Mapping[str, bytes] | None,
         progress: Progress,
     ) -> Version:
-        self._adopt(ranks.on_leader(lambda: self._begin(layout)))
+        newest, number, room = ranks.on_leader(lambda: self._begin(layout))
+        self._adopt(newest)
         stagings: list[Staging] = []
 
         def stage() -> dict[Chunk, Entry]:
+            base = self._history_before(number)
             stagings.append(
-                Staging(self._repository, self._history, parts, replicas=self._replicas, carried=self._carried)
+                Staging(
+                    self._repository, base, number, parts, replicas=self._replicas, room=room, carried=self._carried
+                )
             )
             return stagings[0].stage(progress)
 
         try:
             entries = {chunk: entry for each in ranks.on_each(stage).values() for chunk, entry in each.items()}
-            manifest, proposal = ranks.on_leader(lambda: self._commit(layout, entries, files))
+            manifest, proposal = ranks.on_leader(lambda: self._commit(number, layout, entries, files))
         except BaseException as error:
             # With a node away, the manifest may yet turn up, and then it needs its data.
             if ranks.is_leader and not isinstance(error, UnavailableError):
                 with contextlib.suppress(TensorwayError):
                     self._sweep(self._repository.keys())
             raise
+        self._highest_number = number
 
         def tidy() -> None:
             # The version is published, whatever happens here. The next one makes up for it.
@@ -140,39 +152,49 @@ class Publisher:
         self._may_have_leaked = False
         return manifest.version()
 
-    def _begin(self, layout: Layout) -> Manifest | None:
-        """Takes the name, frees what a failure has left, and returns the newest manifest."""
+    def _begin(self, layout: Layout) -> tuple[Manifest | None, int, dict[str, int]]:
+        """Takes the name and frees what a failure has left. Returns the newest manifest, next number and room."""
         if not (self._claims and self._claims[0].holds()):
             while self._claims:
                 self._claims.pop().close()
             keys = (claim := Claim(self._repository)).acquire()
             self._claims.append(claim)
             self._sweep(keys)
-        elif self._may_have_leaked:
+        elif self._may_have_leaked or self._repository.newest() != (self._history and self._history.newest):
             self._sweep(self._repository.keys())
-        else:
-            self._adopt(self._repository.newest())
-        self._check_room(layout)
+        newest = self._history.newest if self._history else None
+        self._highest_number = max(self._highest_number, newest.number if newest else 0)
+        number, room = self._highest_number + 1, room_for_data(self._repository, layout.chunks)
+        self._check_room(layout, self._history_before(number), room)
         self._may_have_leaked = True
-        return self._history.newest if self._history else None
+        return newest, number, room
+
+    def _history_before(self, number: int) -> History | None:
+        """None also if the nodes have lost the version before. This one then starts afresh, under its own number."""
+        return self._history if self._history and self._history.newest.number == number - 1 else None
 
     def _adopt(self, newest: Manifest | None) -> None:
         if not self._history or newest != self._history.newest:
             self._history = History(self._repository, newest, self._history) if newest else None
 
-    def _check_room(self, layout: Layout) -> None:
+    def _check_room(self, layout: Layout, base: History | None, room: dict[str, int]) -> None:
         """Before a version that cannot fit has evicted other namespaces' values."""
-        last = self._history.snapshot(self._history.newest.number) if self._history else None
-        if new_bytes := sum(chunk.nbytes for chunk in layout.chunks if not last or chunk not in last.entries):
-            self._repository.check_room(new_bytes, self._replicas)
+        last = base.snapshot(base.newest.number) if base else None
+        new_bytes = sum(chunk.nbytes for chunk in layout.chunks if not last or chunk not in last.entries)
+        if new_bytes * min(self._replicas, len(room)) > sum(room.values()):
+            raise self._repository.no_space()
+
+    def _catch_up(self) -> bool:
+        return bool(self._history and self._claims and catch_up(self._history, self._claims[0]))
 
     def _commit(
-        self, layout: Layout, entries: dict[Chunk, Entry], files: Mapping[str, bytes] | None
+        self, number: int, layout: Layout, entries: dict[Chunk, Entry], files: Mapping[str, bytes] | None
     ) -> tuple[Manifest, str]:
         """Returns the manifest, and the key of its proposal."""
         repository, last = self._repository, self._history.newest if self._history else None
-        number, stored_layout = last.number + 1 if last else 1, encode(layout)
-        oldest_kept = max(number - self._keep + 1, last.oldest_kept if last else 1)
+        base, stored_layout = self._history_before(number), encode(layout)
+        oldest_kept = max(number - self._keep + 1, base.newest.oldest_kept) if base else number
+        nbytes = sum(chunk.nbytes for chunk in entries)
         manifest = Manifest(
             number=number,
             lineage=last.lineage if last else secrets.token_hex(8),
@@ -185,7 +207,7 @@ class Publisher:
             ),
             published_at=time.time(),
             oldest_kept=oldest_kept,
-            oldest_known=self._oldest_known(oldest_kept, entries.values(), sum(chunk.nbytes for chunk in entries)),
+            oldest_known=_oldest_known(base, oldest_kept, entries.values(), nbytes) if base else number,
             layout=content_id(stored_layout),
             entries=[entries[chunk] for chunk in layout.chunks],
             files=self._inherited_files(layout) if files is None else self._store_files(files),
@@ -193,25 +215,19 @@ class Publisher:
         layout_key = repository.key("layout", manifest.layout)
         if not repository.records.exists([layout_key]).ok:
             repository.put_records([layout_key], [stored_layout])
+        # The files, or several ranks between them, may have taken the room that staging leaves to replace a chunk.
+        stored, largest = encode(manifest), max((chunk.nbytes for chunk in entries), default=0)
+        if max(repository.pinnable_bytes().values(), default=math.inf) < largest + 2 * len(stored):
+            raise repository.no_space()
         # This process may stall after its last check, and commit once another has the name. That one finds the proposal
         # and commits the same bytes, so the late put changes nothing.
-        proposal = repository.key("proposal", content_id(stored := encode(manifest)))
+        proposal = repository.key("proposal", content_id(stored))
         for key in (proposal, repository.key("manifest", number)):
             self._claims[0].check()
             repository.put_records([key], [stored])
+        if not base:
+            repository.put_signposts(number)
         return manifest, proposal
-
-    def _oldest_known(self, oldest_kept: int, entries: Iterable[Entry], nbytes: int) -> int:
-        """As far back as a kept version's homes reach, or as is worth keeping for subscribers."""
-        if not (history := self._history):
-            return 1
-        newest = history.newest.number
-        oldest, spare = newest, _CATCH_UP_SHARE * nbytes
-        while oldest > newest + 1 - _CATCH_UP_VERSIONS and (snapshot := history.snapshot(oldest)):
-            if (spare := spare - snapshot.manifest.delta_bytes) < 0:
-                break
-            oldest -= 1
-        return max(min(oldest, history.oldest_needed(oldest_kept, entries)), history.newest.oldest_known)
 
     def _store_files(self, files: Mapping[str, bytes]) -> dict[str, list[str]]:
         ids = {}
@@ -237,7 +253,10 @@ class Publisher:
                 other,
             )
             return {}
-        return last.manifest.files
+        files, dtype = last.manifest.files, main_dtype(layout)
+        if dtype and dtype != main_dtype(last.layout) and (config := self._repository.file(files.get(CONFIG, []))):
+            return files | self._store_files({CONFIG: with_dtype(config, dtype)})
+        return files
 
     def _delete_displaced(self, manifest: Manifest) -> None:
         before = self._history.needed_keys() if self._history else set()
@@ -253,6 +272,17 @@ class Publisher:
     def _sweep(self, keys: set[Key]) -> None:
         self._history = sweep(self._repository, self._claims[0], keys)
         self._may_have_leaked = False
+
+
+def _oldest_known(history: History, oldest_kept: int, entries: Iterable[Entry], nbytes: int) -> int:
+    """As far back as a kept version's homes reach, or as is worth keeping for subscribers."""
+    newest = history.newest.number
+    oldest, spare = newest, _CATCH_UP_SHARE * nbytes
+    while oldest > newest + 1 - _CATCH_UP_VERSIONS and (snapshot := history.snapshot(oldest)):
+        if (spare := spare - snapshot.manifest.delta_bytes) < 0:
+            break
+        oldest -= 1
+    return max(min(oldest, history.oldest_needed(oldest_kept, entries)), history.newest.oldest_known)
 
 
 def _close(claims: list[Claim], repository: Repository) -> None:

@@ -76,5 +76,8 @@ class Ranks:
 
 def _describe(shards: dict[str, Shard]) -> list[tuple[Chunk, str]]:
     """Each box, with the first name that its memory has."""
+    # In the model's own order, where that is the name which its safetensors files have.
     first: dict[object, str] = {}
-    return [(shard.box, first.setdefault(shard.identity, name)) for name, shard in sorted(shards.items())]
+    for name, shard in shards.items():
+        first.setdefault(shard.identity, name)
+    return [(shard.box, first[shard.identity]) for _, shard in sorted(shards.items())]

@@ -4,8 +4,9 @@ import copy
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from tensorway._native import Batch
 from tensorway.buffers import Value
 from tensorway.cache.client import Cache, Results, Status
 from tensorway.cache.client.admin import list_entries
@@ -107,15 +108,28 @@ class Repository:
 
     def manifest(self, number: int) -> Manifest | None:
         [stored] = self.records.get([self.key("manifest", number)])
-        return None if stored is None else decode(stored, Manifest, self.name)
+        return decode(stored, Manifest, self.name) if stored else None
+
+    def put_signposts(self, number: int) -> None:
+        """Stores an empty manifest for each that the search for this one lacks."""
+        # From the far end, so that no search stops at one of them.
+        numbers = sorted(signposts(number) - {number}, reverse=True)
+        for each, is_there in zip(numbers, self.has_manifests(numbers), strict=True):
+            if not is_there:
+                self.put_records([self.key("manifest", each)], [b""])
+
+    def file(self, ids: Sequence[str]) -> bytes | None:
+        pieces = self.records.get([self.key("file", id, id) for id in ids])
+        return None if None in pieces else b"".join(filter(None, pieces))
 
     def has_manifests(self, numbers: Sequence[int]) -> list[bool]:
         return list(map(bool, self.answered(self.records.exists([self.key("manifest", each) for each in numbers]))))
 
     def newest(self) -> Manifest | None:
-        while number := self.newest_number():
+        tried = 0
+        while (number := self.newest_number()) and number != tried:
             # Unless newer versions have displaced it meanwhile.
-            if manifest := self.manifest(number):
+            if manifest := self.manifest(tried := number):
                 return manifest
         return None
 
@@ -135,10 +149,17 @@ class Repository:
             )
         return number
 
-    def check_room(self, nbytes: int, replicas: int) -> None:
-        stats, nodes = self.data.stats(), sum(map(len, self.nodes()))
-        if nbytes * min(replicas, nodes) > stats.get("namespaces", {}).get(NAMESPACE, stats)["pinnable_bytes"]:
-            raise self.no_space()
+    def pinnable_bytes(self) -> dict[str, int]:
+        """By the tag of each node that is up."""
+        stats: Any = self.data.stats()
+        by_address = {member["address"]: member["stats"] for member in stats.get("members", [])}
+        known, found = self._router.members.map, {}
+        for tag, _ in self._router.tags():
+            assert known.placement
+            [part] = Batch(b"", [f"{{{tag}}}"]).along_order(known.placement, [], 0, 1)
+            if node := by_address.get(known.member_list.members[part.member].address) if by_address else stats:
+                found[tag] = node.get("namespaces", {}).get(NAMESPACE, node)["pinnable_bytes"]
+        return found
 
     def answered(self, results: Results) -> Results:
         if Status.UNAVAILABLE in results:

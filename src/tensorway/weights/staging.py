@@ -1,6 +1,8 @@
 """Stores one rank's part of a version: its deltas before the commit, and its whole chunks afterwards."""
 
 import itertools
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +11,7 @@ import numpy as np
 
 from tensorway import _native
 from tensorway.cache.client import Status
+from tensorway.units import KIB
 from tensorway.weights.chunks import Bytes, Checksum, Chunk
 from tensorway.weights.errors import InterruptedPublishError
 from tensorway.weights.fetching import Fetcher, Target
@@ -19,6 +22,16 @@ from tensorway.weights.tensors import Progress, Scratch, Shard, batches, in_para
 
 # A home on another host is rewritten only when its deltas have grown this many, or to half of the chunk's size.
 _MOST_VERSIONS_BEHIND = 128
+# What the manifests of that many versions take of a large model's size.
+_MANIFESTS_SHARE = 0.002
+_SLACK_BYTES = 64 * KIB
+
+
+def room_for_data(repository: Repository, chunks: Sequence[Chunk]) -> dict[str, int]:
+    """By tag. Each node keeps room to replace a chunk, without which its deltas would pile up for good."""
+    sizes = [chunk.nbytes for chunk in chunks]
+    reserve = max(sizes, default=0) + int(_MANIFESTS_SHARE * sum(sizes)) + _SLACK_BYTES
+    return {tag: max(0, nbytes - reserve) for tag, nbytes in repository.pinnable_bytes().items()}
 
 
 @dataclass
@@ -60,20 +73,23 @@ class Staging:
         self,
         repository: Repository,
         history: History | None,
+        number: int,
         parts: Sequence[tuple[Shard, Chunk]],
         *,
         replicas: int,
+        room: dict[str, int],
         carried: Carried,
     ) -> None:
         self._repository = repository
         self._history = history
-        self._number = history.newest.number + 1 if history else 1
+        self._number = number
         self._parts = parts
         self._copies, self._crowded, self._once_crowded = carried.copies, carried.crowded, carried.once_crowded
         self._local, self._remote = repository.nodes()
         self._wanted_replicas = replicas
         self._fetcher = Fetcher(history, history.newest.number, keeps_copies=False) if history else None
         self._scratch = Scratch()
+        self._room: dict[str, float] = defaultdict(lambda: math.inf, room)
         self._full: set[str] = set()
         self._entries: dict[Chunk, Entry] = {}
         self._relied_on: list[str] = []
@@ -237,9 +253,7 @@ class Staging:
     def _put(self, uploads: list[_Upload]) -> None:
         repository, left = self._repository, uploads
         while left := [each for each in left if len(each.tags) < each.count]:
-            tags = {
-                each: tag for each in left if (tag := next((it for it in each.choices if it not in each.tags), None))
-            }
+            tags = {each: tag for each in left if (tag := self._take_room(each))}
             keys = [repository.key(each.kind, each.id, tag) for each, tag in tags.items()]
             results = repository.data.put(keys, [each.data for each in tags], pin=True)
             self._relied_on += itertools.compress(keys, repository.answered(results))
@@ -251,6 +265,13 @@ class Staging:
             left = list(tags)
         if any(len(each.tags) < self._replicas for each in uploads):
             raise repository.no_space()
+
+    def _take_room(self, upload: _Upload) -> str | None:
+        for tag in upload.choices:
+            if tag not in upload.tags and self._room[tag] >= len(upload.data):
+                self._room[tag] -= len(upload.data)
+                return tag
+        return None
 
     def _keep_copy(self, change: _Change) -> None:
         checksum, data = self._copies.pop(change.chunk, None) or (None, np.empty_like(change.data))

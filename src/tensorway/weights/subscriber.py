@@ -89,12 +89,11 @@ class Subscriber:
     def _files(self, snapshot: Snapshot) -> dict[str, bytes]:
         repository, files = self._repository, {}
         for name, ids in snapshot.manifest.files.items():
-            pieces = repository.records.get([repository.key("file", id, id) for id in ids])
-            if None in pieces:
+            if (content := repository.file(ids)) is None:
                 raise WeightsError(
                     f"{name!r} of {repository.name!r} is on no node that is up. Publish the folder again."
                 )
-            files[name] = b"".join(filter(None, pieces))
+            files[name] = content
         return files
 
     def _snapshot(self, version: int | None = None, wait: float | None = None) -> Snapshot:
@@ -111,17 +110,17 @@ class Subscriber:
             with self._lock:
                 history = self._history or self._find(None, None)
                 assert history
-                loaded = self._load(loading, history, snapshot.manifest.number)
-            if loaded.digest != snapshot.manifest.digest:
-                raise WeightsError(f"{self._repository.name!r} was removed while it was being read. Read it again.")
+                self._load(loading, history, snapshot.manifest.number, snapshot.manifest.digest)
             del loading
             while made:
                 name = next(iter(made))
                 yield name, made.pop(name)
 
-    def _load(self, loading: Loading, history: History, version: int | None) -> Manifest:
+    def _load(self, loading: Loading, history: History, version: int | None, digest: str | None = None) -> Manifest:
         for attempt in range(_ATTEMPTS):
             snapshot = history.kept(history.newest.number if version is None else version)
+            if digest not in (None, snapshot.manifest.digest):
+                raise WeightsError(f"Version {version} of {self._repository.name!r} was replaced. Read it again.")
             if loading.run(history, snapshot):
                 return snapshot.manifest
             before, self._history = history.newest, None
@@ -164,7 +163,7 @@ class Subscriber:
                 if is_over or now >= search_at or repository.has_manifests([number + 1])[0]:
                     number = repository.newest_number()
                     newest = repository.manifest(number) if number >= (version or 1) else None
-                    if newest and (version or not last or newest.lineage != last.lineage or number > last.number):
+                    if newest and (version or not last or _is_newer(newest, last)):
                         return newest
                     # A large model's manifest has megabytes.
                     search_at = now + max(_SEARCH_SECONDS, 100 * (time.monotonic() - now))
@@ -175,3 +174,10 @@ class Subscriber:
                 return None
             shortest, longest = _POLL_SECONDS
             time.sleep(min(max(shortest, (now - began) / 50), longest, began + seconds - now))
+
+
+def _is_newer(manifest: Manifest, last: Manifest) -> bool:
+    """Not by the number alone, which a new publisher may use again after the nodes have lost some versions."""
+    if manifest.lineage == last.lineage and manifest.number < last.number:
+        return manifest.published_at > last.published_at
+    return manifest != last
