@@ -221,10 +221,12 @@ def test_a_folder_whose_model_lies_in_another_file_is_refused(weights, tmp_path)
     assert "leads nowhere" in weights("publish", "policy", saved, code=1)
 
 
-def test_a_tied_models_folder_loads_into_its_state_dict(weights, llama, source, tmp_path):
+def test_a_tied_models_folder_loads_without_the_name_that_it_lacks(weights, llama, source, tmp_path):
     weights("publish", "policy", tmp_path / "saved")
     replica = transformers.LlamaForCausalLM(llama.config).bfloat16()
-    source.load_into(replica.state_dict())
+    with pytest.raises(ValueError, match=r"Leave out lm_head\.weight"):
+        source.load_into(replica.state_dict())
+    source.load_into({name: each for name, each in replica.state_dict().items() if name != "lm_head.weight"})
     assert same(replica.state_dict(), llama.state_dict())
 
 

@@ -119,28 +119,13 @@ def test_tied_tensors_are_stored_once_and_changed_once(node, out, source, publis
     assert stored_bytes(node.address) // (2 * MIB - 4 * KIB) == 2 - published_tied
 
 
-def test_a_tied_tensor_may_go_by_one_name_on_one_side_and_by_two_on_the_other(out, source):
-    def tied(tensors):
-        return tensors | {"a_head": tensors["embed"]}
-
+def test_a_further_name_for_a_tied_tensor_costs_only_the_delta(out, source):
     state = model(mib=1)
-    replicas = [tied(blank(state)), blank(state)]
-    for number, published in enumerate([state, tied(state), state]):
-        step(state, number)
-        delta_bytes = out.publish(published).delta_bytes
-        for replica in replicas:
-            assert source.load_into(replica).fetched_bytes == delta_bytes
-            assert same({name: replica[name] for name in state}, state)
-        assert number == 0 or delta_bytes < 0.003 * nbytes(state)
-    with pytest.raises(UsageError, match=r"a_head is bfloat16.* here and missing there"):
-        source.load_into(clone(tied(state)))
-    out.publish(tied(state))
-    assert source.load_into({name: each for name, each in tied(state).items() if name != "embed"}).fetched_bytes == 0
-    with pytest.raises(UsageError, match="embed is missing here"):
-        source.load_into({name: each for name, each in state.items() if name != "embed"})
-    out.publish(clone(tied(state)))
+    out.publish(state)
+    step(state, 1)
+    assert out.publish(state | {"a_head": state["embed"]}).delta_bytes < 0.003 * nbytes(state)
     with pytest.raises(UsageError, match="a_head is missing here"):
-        source.load_into(state)
+        source.load_into(blank(state))
 
 
 def test_tensors_that_overlap_are_right_or_refused(out, source):

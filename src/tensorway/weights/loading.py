@@ -87,22 +87,15 @@ class Loading:
 
     def _distinct_shards(self, snapshot: Snapshot) -> list[Shard]:
         """Without those that are tied to another. Raises unless they can hold the version."""
-        published, ties = {spec.name: spec for spec in snapshot.layout.specs}, snapshot.layout.ties
-        shards = {name: shard for name, shard in self._shards.items() if name in published}
-        # A tied tensor needs only one name that both sides have. Safetensors files, for one, leave out its others.
-        here, there = {shard.identity for shard in shards.values()}, {ties.get(name, name) for name in shards}
-        published = {
-            name: spec for name, spec in published.items() if name in shards or ties.get(name, name) not in there
-        }
-        ours = {
-            name: shard.spec
-            for name, shard in self._shards.items()
-            if name in shards or shard.identity not in here or not shard.spec.nbytes
-        }
+        published = {spec.name: spec for spec in snapshot.layout.specs}
+        ours = {name: shard.spec for name, shard in self._shards.items()}
         if not self._is_new and ours != published:
-            raise UsageError(_mismatch(ours, published, snapshot.manifest.number))
+            known = {shard.identity for name, shard in self._shards.items() if name in published and shard.spec.nbytes}
+            tied = [name for name, shard in self._shards.items() if name not in published and shard.identity in known]
+            remedy = f" Leave out {', '.join(tied)}, which a tied tensor will fill." if tied else ""
+            raise UsageError(_mismatch(ours, published, snapshot.manifest.number) + remedy)
         distinct: dict[object, Shard] = {}
-        for name, shard in shards.items():
+        for name, shard in self._shards.items():
             first = distinct.setdefault(shard.identity, shard)
             if (
                 first is not shard
