@@ -11,7 +11,7 @@ from shards.helpers import Server, flip, labels, pack, sample, tar_bytes
 
 import tensorway
 from support import eventually, listed, run
-from tensorway.shards import Dataset, Loader, ShardError, Writer
+from tensorway.shards import Dataset, Loader, Sequences, ShardError, Writer
 
 ALL = list(map(sample, range(53)))
 PATTERN = "/data/shard-{000000..000005}.tar"
@@ -128,6 +128,21 @@ def test_a_server_without_ranges_has_its_shards_downloaded_once(server, folder):
     server.log.clear()
     assert list(Dataset(server.url + PATTERN)) == ALL
     assert not server.log
+
+
+def test_a_server_without_ranges_has_its_tokens_downloaded_once(server, tmp_path):
+    server.has_ranges = False
+    np.save(tmp_path / "tokens.npy", np.arange(20_000, dtype=np.uint16))
+    assert Sequences(f"{server.url}/tokens.npy", 4)[4999]["input_ids"].tolist() == [19996, 19997, 19998, 19999]
+
+
+def test_workers_share_one_download_into_a_local_cache(server, folder):
+    url = f"simplecache::{server.url}{PATTERN}"
+    Dataset(url)
+    fsspec.get_filesystem_class("simplecache").clear_instance_cache()
+    server.log.clear()
+    assert sorted(labels(Loader(Dataset(url), 4, shuffle=True, num_workers=2))) == list(range(53))
+    assert len(server.shard_requests()) == 6
 
 
 def test_passing_faults_are_retried_and_lasting_ones_named(server, folder):

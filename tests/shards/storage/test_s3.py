@@ -49,6 +49,43 @@ def test_a_versioned_bucket_is_indexed_once_however_it_is_spelt(s3, folder, monk
         assert len(Dataset(f"s3://{s3.bucket}/{spelling}")) == 10
 
 
+def test_a_pattern_finds_in_a_bucket_what_it_finds_on_a_disk(s3, tmp_path):
+    for name, samples in {"": 1, "v2": 2, "v[2]": 4, ".trash": 5}.items():
+        pack(tmp_path / "data" / name, samples)
+    for path in (tmp_path / "data").rglob("*.tar"):
+        s3.client.put_file(path, f"{s3.bucket}/{path.relative_to(tmp_path)}")
+    # As the S3 console marks a folder.
+    s3.client.call_s3("put_object", Bucket=s3.bucket, Key="data/v2/")
+    for pattern, count in {"*": 7, "*/*.tar": 6, "**/*.tar": 7, ".trash/*": 5, "v[2]": 4, "v[12]": 2}.items():
+        assert len(found := list(Dataset(f"s3://{s3.bucket}/data/{pattern}"))) == count, pattern
+        assert found == list(Dataset(f"{tmp_path}/data/{pattern}"))
+
+
+def test_brackets_in_a_destination_are_no_pattern(s3):
+    assert list(Dataset(pack(f"s3://{s3.bucket}/run[2]", 3))) == ALL[:3]
+
+
+def test_a_shard_that_shrinks_in_use_is_an_error_with_its_remedy(s3, monkeypatch):
+    monkeypatch.setattr("tensorway.shards.storage.filesystem.FIRST_DELAY_SECONDS", 0.001)
+    data = Dataset(url := pack(f"s3://{s3.bucket}/data", 9))
+    pack(url, 1)
+    with pytest.raises(ShardError, match=r"replaced.*open the dataset again"):
+        data[8]
+
+
+def test_a_local_cache_never_gives_a_replaced_shard(s3, tmp_path):
+    copies = tmp_path / "copies"
+    for texts in (["old"], ["new"], ["new", "more"]):
+        with Writer(tmp_path / "data") as out:
+            for text in texts:
+                out.write({"__key__": str(len(text)), "txt": text})
+        s3.client.put(f"{tmp_path}/data/*", f"{s3.bucket}/data/")
+        for cache in ("simplecache", "filecache", "blockcache"):
+            data = Dataset(f"{cache}::s3://{s3.bucket}/data", storage_options={cache: {"cache_storage": str(copies)}})
+            assert [each["txt"] for each in data] == texts
+    assert sum(path.is_file() for path in copies.rglob("*")) == 3
+
+
 def test_nothing_shows_until_a_writer_closes_and_a_failure_changes_nothing(s3):
     url = pack(f"s3://{s3.bucket}/data", 5, max_samples=2)
     before = s3.client.find(s3.bucket)

@@ -85,7 +85,7 @@ class RemoteFolder:
                 f"Cannot pack into {shown(url)}, as HTTP only reads. Name a folder, or a URL like s3://..."
             )
         self.name, self._url, self._prefix = shown(url), url.rstrip("/"), prefix
-        self._client, self._folder = system.client(), system.path(url).rstrip("/")
+        self._system, self._client, self._folder = system, system.client(), system.path(url).rstrip("/")
         # Object stores have no locks. A second writer clears this folder, and the first then publishes nothing.
         self._hidden = f"{self._folder}/.{prefix}.packing"
         self._uploads = f"{self._hidden}/.{os.urandom(8).hex()}"
@@ -143,7 +143,7 @@ class RemoteFolder:
             (self.staging / name).unlink()
 
     def _move(self, name: str) -> None:
-        self._request(self._client.mv, self._uploaded(name), f"{self._folder}/{name}")
+        self._request(self._system.move, self._uploaded(name), f"{self._folder}/{name}")
 
     def _remove(self, path: str) -> None:
         self._request(self._client.rm_file, path, missing_ok=True)

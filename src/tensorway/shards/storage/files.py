@@ -8,14 +8,18 @@ import tempfile
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from xxhash import xxh3_128_hexdigest
+
 from tensorway.errors import UsageError
-from tensorway.shards.errors import ShardError
+from tensorway.shards.errors import ShardError, describe
 from tensorway.shards.format import index
 from tensorway.shards.format.tar import BLOCK
-from tensorway.shards.storage.filesystem import FileSystem, retried, shown
+from tensorway.shards.storage import disk
+from tensorway.shards.storage.filesystem import CHECK_ACCESS, FileSystem, retried, shown
 from tensorway.units import MIB
 
 SCAN_REQUEST_BYTES = 8 * MIB
+_REOPEN = "If it was replaced or removed while in use, open the dataset again."
 
 # What the file systems of fsspec call a file's version, best first. A listing gives the ETag, but no VersionId.
 _VERSION_FIELDS = (
@@ -72,7 +76,11 @@ class RemoteFile:
     def __init__(self, system: FileSystem, url: str, path: str) -> None:
         self.name, self.identity = shown(url), url
         self.system, self.path = system, path
+        # The folder for a whole copy, from which all reads are then made.
+        self.copies = system.copies
         self._serves_ranges: bool | None = None
+        self._stamp: Stamp | None = None
+        self._has_downloaded = False
 
     def stamp(self, *, afresh: bool = False) -> Stamp:
         """Unless `afresh`, it may come from the listing that found the file."""
@@ -81,18 +89,27 @@ class RemoteFile:
         info = retried(self.name, lambda: self.system.client().info(self.path))
         if info.get("size") is None:
             raise ShardError(f"The server of {self.name} does not give its size. Download the shard instead.")
-        return Stamp(int(info["size"]), next((str(info[name]) for name in _VERSION_FIELDS if info.get(name)), ""))
+        stamp = Stamp(int(info["size"]), next((str(info[name]) for name in _VERSION_FIELDS if info.get(name)), ""))
+        self._stamp = self._stamp or stamp
+        return stamp
 
     def read(self, offset: int, size: int) -> bytes:
+        if self.copies:
+            with self._open_copy(self.copies) as copy:
+                return os.pread(copy.fileno(), size, offset)
+
         def request() -> bytes:
             data = self.system.read(self.path, offset, offset + size)
             if len(data) != size:
                 raise OSError(f"{len(data):,} bytes came instead of {size:,}")
             return data
 
-        return retried(f"{self.name} at offset {offset}", request) if size else b""
+        return retried(f"{self.name} at offset {offset}", request, remedy=f"{CHECK_ACCESS} {_REOPEN}") if size else b""
 
     def open(self, size: int, scratch: Path) -> BinaryIO:
+        if self.copies:
+            # What is read here gets indexed, so an older copy, which may have been damaged since, will not do.
+            return self._open_copy(self.copies, afresh=not self._has_downloaded)
         if self.serves_ranges(size):
             return io.BufferedReader(_Ranges(self, size), SCAN_REQUEST_BYTES)
         scratch.mkdir(parents=True, exist_ok=True)
@@ -121,6 +138,34 @@ class RemoteFile:
             return index.parse(retried(name, lambda: self.system.client().cat_file(path)), name)
         except ShardError:
             return None
+
+    def _open_copy(self, copies: Path, *, afresh: bool = False) -> BinaryIO:
+        """The copy of the version that was first seen. One process downloads it, and removes other versions."""
+        stamp = self._stamp or self.stamp()
+        folder = copies / xxh3_128_hexdigest(os.fsencode(self.identity))
+        path = folder / xxh3_128_hexdigest(ascii(tuple(stamp)).encode())
+        try:
+            if afresh or not path.exists():
+                copies.mkdir(parents=True, exist_ok=True)
+                with disk.locked(folder.with_suffix(".lock"), wait=True):
+                    if afresh or not path.exists():
+                        self._download(path, stamp)
+            return path.open("rb")
+        except OSError as error:
+            raise ShardError(
+                f"Cannot keep a copy of {self.name} in {copies}: {describe(error)} It must be writable, and have room."
+            ) from error
+
+    def _download(self, path: Path, stamp: Stamp) -> None:
+        path.parent.mkdir(exist_ok=True)
+        with disk.replacing(path) as copy:
+            retried(self.name, lambda: self.system.client().get_file(self.path, f"/proc/self/fd/{copy.fileno()}"))
+            if self.stamp(afresh=True) != stamp:
+                raise ShardError(f"{self.name} was replaced while in use. Open the dataset again.")
+            os.fsync(copy.fileno())
+        for older in set(path.parent.glob("[!.]*")) - {path}:
+            older.unlink(missing_ok=True)
+        self._has_downloaded = True
 
 
 File = LocalFile | RemoteFile

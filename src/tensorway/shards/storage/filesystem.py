@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from email.utils import parsedate_to_datetime
+from pathlib import Path
 from typing import Any, TypeVar
 
 import tenacity
@@ -20,6 +21,9 @@ HTTP_SILENCE_SECONDS = 30
 
 # Any chain of caches, the protocol, and the host or bucket.
 URL = re.compile(r"(?:[a-z][a-z0-9+]*::)*[a-z][a-z0-9+]*://[^/]*", re.IGNORECASE)
+_CACHE = re.compile(r"(?:simplecache|filecache|blockcache)::")
+
+CHECK_ACCESS = "Check the URL, the server and your credentials."
 
 Result = TypeVar("Result")
 
@@ -29,12 +33,19 @@ def is_url(text: str) -> bool:
 
 
 class FileSystem:
-    """The file system of a URL. `client()` is fsspec's object for it, in this process."""
+    """The file system of a URL."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.is_http = url.lower().startswith(("http://", "https://"))
         self._url, self._options = url, dict(options)
-        self.client = PerProcess(self._connect)
+        self._outermost = PerProcess(self._connect)
+        # fsspec's own caches give a replaced file's old bytes, and half a file while it downloads. So only their
+        # folder is used, for whole copies that all workers share.
+        self.copies = Path(self._outermost().storage[-1]).absolute() if _CACHE.match(url) else None
+
+    def client(self) -> Any:
+        """fsspec's object for it, in this process."""
+        return self._outermost().fs if self.copies else self._outermost()
 
     def path(self, url: str) -> str:
         """What the client calls a URL."""
@@ -53,6 +64,17 @@ class FileSystem:
         opens_a_file = getattr(client.cat_file, "__func__", None) is fsspec.AbstractFileSystem.cat_file
         data: bytes = client.cat_file(path, start=start, end=end, **({"cache_type": "none"} if opens_a_file else {}))
         return data
+
+    def move(self, path: str, target: str) -> None:
+        import fsspec
+
+        client = self.client()
+        # fsspec's general way would take brackets in a name for a pattern.
+        if getattr(client.mv, "__func__", None) is fsspec.AbstractFileSystem.mv:
+            client.cp_file(path, target)
+            client.rm_file(path)
+        else:
+            client.mv(path, target)
 
     def _connect(self) -> Any:
         client = self._resolve(self._url)[0]
@@ -81,7 +103,7 @@ def shown(text: str) -> str:
     return re.sub(r"(?i)(https?://[^\s?'\"]*)\?[^\s'\"]*", r"\1", re.sub(r"(?<=://)[^/\s]*:[^/\s]*@", "", text))
 
 
-def retried(name: str, request: Callable[[], Result], *, verb: str = "read") -> Result:
+def retried(name: str, request: Callable[[], Result], *, verb: str = "read", remedy: str = CHECK_ACCESS) -> Result:
     backoff = tenacity.wait_exponential(FIRST_DELAY_SECONDS) + tenacity.wait_random(0, FIRST_DELAY_SECONDS)
     retrying = tenacity.Retrying(
         stop=tenacity.stop_after_attempt(TRIES),
@@ -95,9 +117,7 @@ def retried(name: str, request: Callable[[], Result], *, verb: str = "read") -> 
         raise
     # Each file system has errors of its own, with no common base.
     except Exception as error:
-        raise ShardError(
-            f"Cannot {verb} {name}: {shown(describe(_cause(error)))} Check the URL, the server and your credentials."
-        ) from None
+        raise ShardError(f"Cannot {verb} {name}: {shown(describe(_cause(error)))} {remedy}") from None
 
 
 def _cause(error: BaseException) -> BaseException:

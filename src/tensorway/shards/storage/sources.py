@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import fnmatch
 import glob
 import itertools
 import os
@@ -130,11 +131,15 @@ def _find_local(text: str) -> Iterator[LocalFile]:
         elif inside := _shards_among(str(child) for child in match.iterdir() if not child.is_dir()):
             yield from (LocalFile(Path(each)) for each in inside)
         else:
-            raise UsageError(
-                f"The folder {match} holds no .tar files, and no .jsonl or .parquet. For other files, or subfolders, "
-                f"pass a glob such as '{match}/**/*.tar' or '{match}/**/*.parquet'. "
-                "To make shards of loose files, run: tensorway shards pack"
-            )
+            raise _holds_no_shards(str(match))
+
+
+def _holds_no_shards(folder: str) -> UsageError:
+    return UsageError(
+        f"The folder {folder} holds no .tar files, and no .jsonl or .parquet. For other files, or subfolders, "
+        f"pass a glob such as '{folder}/**/*.tar' or '{folder}/**/*.parquet'. "
+        "To make shards of loose files, run: tensorway shards pack"
+    )
 
 
 def _find_remote(system: FileSystem, url: str) -> list[RemoteFile]:
@@ -142,17 +147,37 @@ def _find_remote(system: FileSystem, url: str) -> list[RemoteFile]:
     plain = url.partition("?")[0] if system.is_http else url
     # Spark calls a folder of Parquet files NAME.parquet.
     may_be_folder = not system.is_http and not plain.lower().endswith(scan.TAR.extensions + scan.JSONL.extensions)
-    if re.search(r"[*?[]", URL.sub("", plain, count=1) if system.is_http else path):
-        matches = retried(name, lambda: client.glob(path, detail=True))
-        files = [each for each, facts in matches.items() if facts["type"] != "directory"]
-        found = sorted(each for each in files if _may_be_shard(each, path) and not _is_hidden(each))
+    wildcards = re.findall(r"[*?[]", URL.sub("", plain, count=1) if system.is_http else path)
+    # As on a disk, brackets are part of a name if there is one like it.
+    is_name = not system.is_http and set(wildcards) == {"["} and retried(name, lambda: client.exists(path))
+    if wildcards and not is_name:
+        found = list(_glob_remote(system, url))
     elif plain.endswith("/") or (may_be_folder and retried(name, lambda: client.isdir(path))):
-        found = _shards_among(set(retried(name, lambda: client.ls(path, detail=False))))
+        found = _shards_in(system, path, name)
     else:
         return [RemoteFile(system, url, path)]
     if not found:
         raise UsageError(f"No shard matches {name}. If its server lists no files, name them: .../{{000..127}}.tar")
     return [RemoteFile(system, each, path) for each, path in zip(system.urls(found, listed=url), found, strict=True)]
+
+
+def _glob_remote(system: FileSystem, url: str) -> Iterator[str]:
+    name, pattern = shown(url), system.path(url)
+    matches = retried(name, lambda: system.client().glob(pattern, detail=True))
+    for path in sorted(each for each in matches if _may_be_shard(each, pattern) and _is_in_sight(each, pattern)):
+        # Some tools mark a folder with an empty object, whose name ends in a slash.
+        if matches[path]["type"] != "directory" and not path.endswith("/"):
+            if not _is_hidden(path):
+                yield path
+        # A last ** has matched the folder's files too.
+        elif not pattern.rstrip("/").endswith("**"):
+            if not (inside := _shards_in(system, path.rstrip("/") + "/", name)):
+                raise _holds_no_shards(shown(system.urls([path], listed=url)[0]).rstrip("/"))
+            yield from inside
+
+
+def _shards_in(system: FileSystem, folder: str, name: str) -> list[str]:
+    return _shards_among(set(retried(name, lambda: system.client().ls(folder, detail=False))))
 
 
 def _shards_among(paths: Iterable[str]) -> list[str]:
@@ -179,6 +204,13 @@ def _may_be_shard(match: str, pattern: str) -> bool:
     return not match.endswith(_NOT_SHARDS) and all(
         name in pattern for name in _WRITERS_FOLDERS.intersection(match.split("/"))
     )
+
+
+def _is_in_sight(match: str, pattern: str) -> bool:
+    """As on a disk, only a part of the pattern that starts with a dot leads into a hidden folder."""
+    dotted = [part for part in pattern.split("/") if part.startswith(".")]
+    hidden = (part for part in match.split("/") if part.startswith("."))
+    return all(any(fnmatch.fnmatchcase(part, each) for each in dotted) for part in hidden)
 
 
 def _is_hidden(path: str) -> bool:

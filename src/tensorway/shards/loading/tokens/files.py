@@ -23,7 +23,7 @@ from tensorway.shards.loading.tokens.index import TokenIndex
 from tensorway.shards.loading.tokens.pieces import Pieces
 from tensorway.shards.storage import sources
 from tensorway.shards.storage.catalog import default_index_dir
-from tensorway.shards.storage.files import File, LocalFile
+from tensorway.shards.storage.files import File, LocalFile, RemoteFile
 from tensorway.shards.storage.remote import CONCURRENT_REQUESTS, MAX_MERGED_BYTES
 from tensorway.units import KIB
 
@@ -148,6 +148,8 @@ def _extent(file: File, given: DTypeLike | None) -> _Extent:
     )
     if suffix not in (".bin", ".npy"):
         raise UsageError(f"{file.name} is no .bin or .npy file of tokens. For shards, pass Dataset(source).")
+    if isinstance(file, RemoteFile) and not file.serves_ranges(size):
+        file.copies = default_index_dir()
     head, offset = file.read(0, min(size, _MAX_NPY_HEADER_BYTES)) if size else b"", 0
     if header := _header(file, suffix, head):
         offset, shape, dtype = header
