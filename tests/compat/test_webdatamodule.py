@@ -1,11 +1,15 @@
+import fcntl
 import fractions
 import pickle
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import webdataset
 
+from tensorway import UsageError
 from tensorway.compat.webdatamodule import PickledDataWDS, Split, WebDataModule, pickles_to_tars
 from tensorway.shards import Dataset, ShardError
 
@@ -55,6 +59,32 @@ def test_packing_again_gives_the_same_bytes_and_no_stale_shard(pickles, tars):
     pickles_to_tars(pickles, NAMES, "x.pyd", tars, "w", min_num_shards=99)
     assert [len(Dataset(path)) for path in tars.glob("*.tar")] == [1] * 10
     pickles_to_tars(pickles, NAMES, (each for each in ("x.pyd", "y.pyd")), tars, "w", min_num_shards=3)
+    assert contents(tars) == before
+
+
+def test_nodes_that_pack_into_one_folder_take_turns(pickles, tars, monkeypatch):
+    before, flock, has_asked = contents(tars), fcntl.flock, threading.Event()
+
+    def watched(descriptor, operation):
+        if not operation & fcntl.LOCK_NB:
+            has_asked.set()
+        flock(descriptor, operation)
+
+    def pack(*arguments):
+        pickles_to_tars(pickles, NAMES, ["x.pyd", "y.pyd"], tars, "w", *arguments, min_num_shards=3)
+
+    def start_another(key, members):
+        if not others:
+            monkeypatch.setattr(fcntl, "flock", watched)
+            others.append(pool.submit(pack))
+            others[0].add_done_callback(lambda _: has_asked.set())
+            has_asked.wait()
+        return {"__key__": key, **members}
+
+    others = []
+    with ThreadPoolExecutor(1) as pool:
+        pack(start_another)
+        others[0].result()
     assert contents(tars) == before
 
 
@@ -135,6 +165,17 @@ def test_each_stage_builds_its_splits(pickles, tmp_path):
         made.setup("tune")
     with pytest.raises(TypeError, match="suffix_keys_wds"):
         WebDataModule(3, {})
+
+
+def test_splits_with_other_names_cannot_share_a_folder(pickles, tmp_path):
+    def prepare(train, val):
+        folders = {Split.train: tmp_path / "tars", Split.val: f"{tmp_path}/tars/"}
+        PickledDataWDS(pickles, {Split.train: train, Split.val: val}, "x.pyd", folders).prepare_data()
+
+    prepare(NAMES, NAMES)
+    with pytest.raises(UsageError, match="its own folder"):
+        prepare(NAMES[:6], NAMES[6:])
+    assert len(Dataset(tmp_path / "tars")) == 10
 
 
 def test_a_cut_shard_stops_setup_unless_a_handler_passes_over_it(tars):

@@ -110,7 +110,17 @@ class PickledDataWDS(WebDataModule):
         self._n_tars_wds = n_tars_wds
 
     def prepare_data(self) -> None:
-        for split, names in self._names_subset.items():
+        by_folder: dict[str, tuple[Split, list[str]]] = {}
+        for split, subset in self._names_subset.items():
+            # pickles_to_tars refuses a str.
+            names: Any = subset if isinstance(subset, str) else list(subset)
+            other, packed = by_folder.setdefault(os.path.realpath(self._dirs_tars_wds[split]), (split, names))
+            if packed != names:
+                raise UsageError(
+                    f"The shards of {split} would replace those of {other} in {self._dirs_tars_wds[split]}. "
+                    "Give each split its own folder in dirs_tars_wds."
+                )
+        for split, names in by_folder.values():
             output = self._dirs_tars_wds[split], self._prefix_tars_wds
             pickles_to_tars(self._dir_pickles, names, self._suffix_keys_wds, *output, min_num_shards=self._n_tars_wds)
 

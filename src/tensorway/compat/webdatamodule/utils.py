@@ -1,13 +1,17 @@
 """Packs files of pickles into shards."""
 
+import contextlib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from tensorway import settings
 from tensorway.errors import TensorwayError, UsageError
 from tensorway.shards.codecs.encode import Stored
 from tensorway.shards.errors import describe
+from tensorway.shards.storage import disk
+from tensorway.shards.storage.filesystem import URL
 from tensorway.shards.writer import Writer
 
 MAX_SHARD_BYTES = "100MB"
@@ -49,13 +53,28 @@ def pickles_to_tars(
         raise UsageError(f"min_num_shards is {min_num_shards}. Pass 1 or more.")
     names = list(input_prefix_subset)
     each = max(len(names) // int(min_num_shards or 1), 1)
-    with Writer(dir_output, prefix=output_prefix, max_bytes=MAX_SHARD_BYTES, max_samples=each) as writer:
+    with (
+        _in_turn(os.fspath(dir_output), output_prefix),
+        Writer(dir_output, prefix=output_prefix, max_bytes=MAX_SHARD_BYTES, max_samples=each) as writer,
+    ):
         for name in names:
             try:
                 members = {suffix: _read(Path(f"{os.fspath(dir_input)}/{name}.{suffix}")) for suffix in suffixes}
                 writer.write(func_output_data(name.replace(".", "-"), members))
             except Exception as error:
                 raise PackingError(f"Failed to write {name} into tar files: {describe(error)}") from error
+
+
+@contextlib.contextmanager
+def _in_turn(folder: str, prefix: str) -> Iterator[None]:
+    """Lightning calls prepare_data() on every node at once, and on a shared disk Writer would refuse all but one."""
+    with contextlib.ExitStack() as stack:
+        # Writer says what is wrong with a folder or a prefix.
+        with contextlib.suppress(OSError, ValueError):
+            if not URL.match(folder):
+                (path := settings.typed_path(folder)).mkdir(parents=True, exist_ok=True)
+                stack.enter_context(disk.locked(path / f".{prefix}.turn.lock", wait=True))
+        yield
 
 
 def _read(path: Path) -> bytes:
