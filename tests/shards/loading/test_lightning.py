@@ -8,6 +8,7 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.utilities import CombinedLoader
 from shards.helpers import labels, pack
 
 from tensorway import UsageError
@@ -102,6 +103,35 @@ def test_every_kind_of_checkpoint_resumes_exactly(folder, tmp_path, way, has_val
             assert not val or len(second.evaluated) >= 3 - step // 7, (step, batch_size, limit)
 
 
+@pytest.mark.parametrize(
+    ("when", "resumes"),
+    [
+        ({"every_n_train_steps": 1}, [(3, 20), (6, 20)]),
+        ({"save_on_train_epoch_end": False}, [(2, 27), (3, 20)]),
+    ],
+)
+def test_a_resumed_run_resumes_again(folder, tmp_path, when, resumes):
+    def fit(size, path=None):
+        saver = ModelCheckpoint(tmp_path / str(len(trained)), "{step}", save_top_k=-1, **when)
+        module = DataModule(folder, val=folder, batch_size=size, eval_batch_size=53)
+        trainer(saver, max_epochs=3, val_check_interval=2).fit(model := Model(), module, ckpt_path=path)
+        return model.trained, Path(saver.dirpath)
+
+    trained = []
+    batches, saved = fit(20)
+    for step, size in resumes:
+        trained += batches[: step - len(trained)]
+        batches, saved = fit(size, saved / f"step={step}.ckpt")
+    assert labels(trained + batches) == epochs(folder, 3)
+
+
+def test_a_loader_serves_on_after_a_resume_that_had_nothing_left_to_do(folder, tmp_path):
+    loader, saver = Loader(Dataset(folder), 8), ModelCheckpoint(tmp_path, "x", save_on_train_epoch_end=False)
+    trainer(saver, max_epochs=1).fit(Model(), loader, Loader(Dataset(folder), 53))
+    trainer(max_epochs=1).fit(model := Model(), loader, ckpt_path=tmp_path / "x.ckpt")
+    assert (model.trained, labels(loader)) == ([], list(range(53)))
+
+
 def test_a_trainer_goes_on_across_fits_and_reloads_and_a_new_one_starts_over(folder):
     module, model = DataModule(folder, batch_size=8), Model()
     running = trainer(max_steps=3, max_epochs=2, reload_dataloaders_every_n_epochs=1)
@@ -182,6 +212,60 @@ def test_several_training_loaders_resume(folder, tmp_path):
     stopped.save_checkpoint(tmp_path / "x.ckpt")
     trainer(max_epochs=2).fit(model, loaders(), ckpt_path=tmp_path / "x.ckpt")
     assert labels(batches["0"] for batches in model.trained) == epochs(folder, 2)
+
+
+@pytest.mark.parametrize("mode", ["max_size_cycle", "max_size"])
+def test_a_training_loader_that_has_run_out_before_another_resumes(folder, tmp_path, mode):
+    def loaders():
+        return CombinedLoader([Loader(data, 8, shuffle=True) for data in datasets], mode)
+
+    def seen(model):
+        return [[batch and batch["cls"].tolist() for batch in step] for step in model.trained]
+
+    datasets, path = [Dataset(folder), Dataset(pack(tmp_path / "short", 20))], tmp_path / "x.ckpt"
+    trainer(max_epochs=2).fit(unbroken := Model(), loaders())
+    for step, saver in [
+        (3, ModelCheckpoint(tmp_path, "x", every_n_train_steps=3)),
+        (4, OnExceptionCheckpoint(tmp_path, "x")),
+        (7, ModelCheckpoint(tmp_path, "x", save_on_train_epoch_end=True)),
+    ]:
+        with pytest.raises(Crash):
+            trainer(saver, max_epochs=2).fit(first := Model(crash_step=step), loaders())
+        trainer(max_epochs=2).fit(second := Model(), loaders(), ckpt_path=path)
+        assert seen(first) + seen(second) == seen(unbroken), step
+        path.unlink()
+
+
+@pytest.mark.parametrize("step", [3, 6, 7])
+def test_a_batch_that_failed_on_its_way_to_the_device_is_not_skipped(folder, tmp_path, step):
+    class Failing(Model):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            if self.global_step == step:
+                raise Crash
+            return batch
+
+    with pytest.raises(Crash):
+        trainer(OnExceptionCheckpoint(tmp_path, "x"), max_epochs=2).fit(
+            first := Failing(), DataModule(folder, batch_size=8)
+        )
+    trainer(max_epochs=2).fit(second := Model(), DataModule(folder, batch_size=8), ckpt_path=tmp_path / "x.ckpt")
+    assert labels(first.trained + second.trained) == epochs(folder, 2)
+
+
+def test_a_validation_that_was_interrupted_twice_is_done_whole_and_no_epoch_repeats(folder, tmp_path):
+    class Failing(Model):
+        def validation_step(self, batch, batch_idx):
+            if batch_idx == 2:
+                raise Crash
+
+    module, options = DataModule(folder, val=folder, batch_size=8), {"max_epochs": 2, "num_sanity_val_steps": 0}
+    first, path = Failing(), tmp_path / "x.ckpt"
+    for earlier in (None, path):
+        with pytest.raises(Crash):
+            trainer(OnExceptionCheckpoint(tmp_path, "x"), **options).fit(first, module, ckpt_path=earlier)
+    trainer(**options).fit(second := Model(), module, ckpt_path=path)
+    assert labels(first.trained + second.trained) == epochs(folder, 2)
+    assert second.evaluated == [list(range(53))] * 2
 
 
 def test_a_trainer_with_the_callback_pickles_and_trains_on_other_loaders_as_ever():

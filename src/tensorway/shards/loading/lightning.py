@@ -7,6 +7,7 @@ Each would lose samples, so every Trainer gets a callback that mends this, throu
 
 import functools
 import importlib
+import math
 import weakref
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from tensorway.shards.loading.position import Position
 from tensorway.shards.loading.sampler import Planner, Sampler
 
 _CHECKPOINT_KEY = "tensorway_loaders"
+_HAS_OTHERS_KEY = "tensorway_has_other_loaders"
 
 
 class _Resume(NamedTuple):
@@ -65,6 +67,8 @@ class Hooks:
 
     def __init__(self, package: str) -> None:
         self._package = package
+        # The trainer's count of finished batches, and the loaders' states before it fetched another.
+        self._trained: tuple[int, list[dict[str, Any]]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return callback, (self._package,)
@@ -72,13 +76,13 @@ class Hooks:
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         if (resume := _trainers.setdefault(trainer, None)) and stage == "fit":
             counters = trainer.fit_loop.state_dict()
-            _reopen(counters, resume.states)
+            _reopen(counters, resume.states, has_others=_has_others(trainer))
             trainer.fit_loop.load_state_dict(counters)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         resume = _trainers.get(trainer)
-        if states := resume.states if resume else _trained_states(trainer):
-            checkpoint[_CHECKPOINT_KEY] = states
+        if states := resume.states if resume else self._trained_states(trainer):
+            checkpoint[_CHECKPOINT_KEY], checkpoint[_HAS_OTHERS_KEY] = states, _has_others(trainer)
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit" or not (counters := checkpoint.get("loops", {}).get("fit_loop")):
@@ -88,26 +92,38 @@ class Hooks:
         states = checkpoint.get(_CHECKPOINT_KEY) or [each for each in kept if {"fingerprint", "offset"} <= set(each)]
         _trainers[trainer] = _Resume(states, is_checkpoint=True) if states else None
         if states:
-            _reopen(counters, states)
+            _reopen(counters, states, has_others=checkpoint.get(_HAS_OTHERS_KEY, True))
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         resume, _trainers[trainer] = _trainers.get(trainer), None
-        planners = _planners(trainer)
-        if not resume or not trainer.fit_loop.restarting or len(planners) != len(resume.states):
-            return
-        for planner, state in zip(planners, resume.states, strict=True):
-            if resume.is_checkpoint or state["fingerprint"] == planner.fingerprint:
-                planner.load(state)
-        # The trainer's count of batches fits no single one of several loaders.
-        if len(_loaders(trainer)) == 1:
-            _count_batches(trainer.fit_loop, planners[0])
+        if resume and trainer.fit_loop.restarting and len(_planners(trainer)) == len(resume.states):
+            _resume(trainer, resume)
+        self._note(trainer)
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        self._note(trainer)
+
+    def on_train_batch_end(self, trainer: Any, *arguments: Any, **options: Any) -> None:
+        self._note(trainer)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        if not _trainers.get(trainer) and (states := _trained_states(trainer)):
+        if not _trainers.get(trainer) and (states := self._trained_states(trainer)):
             _trainers[trainer] = _Resume(states, is_checkpoint=False)
+        self._trained = None
+        for planner in _planners(trainer):
+            planner.cursor.trainer_epoch, planner.cursor.sits_out = None, False
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self.on_train_end(trainer, module)
+
+    def _note(self, trainer: Any) -> None:
+        self._trained = _finished_batches(trainer), _states(trainer)
+
+    def _trained_states(self, trainer: Any) -> list[dict[str, Any]]:
+        """Without a batch that is yet to be trained on, as when an exception or a signal causes a checkpoint."""
+        return (
+            self._trained[1] if self._trained and self._trained[0] == _finished_batches(trainer) else _states(trainer)
+        )
 
 
 def _loaders(trainer: Any) -> list[Any]:
@@ -120,27 +136,65 @@ def _planners(trainer: Any) -> list[Planner]:
     return [sampler._planner for sampler in samplers if isinstance(sampler, Sampler)]
 
 
-def _trained_states(trainer: Any) -> list[dict[str, Any]]:
-    """Without a batch that is yet to be trained on, as when an exception or a signal causes a checkpoint."""
-    progress = trainer.fit_loop.epoch_loop.batch_progress.current
-    states = []
-    for planner in _planners(trainer):
-        cursor = planner.cursor
-        trained = cursor.before_last_batch if progress.ready > progress.processed else cursor.position
-        states.append(planner.state(cursor.origin if cursor.starts_again else trained))
-    return states
+def _has_others(trainer: Any) -> bool:
+    return len(_planners(trainer)) < len(_loaders(trainer))
 
 
-def _reopen(counters: dict[str, Any], states: list[dict[str, Any]]) -> None:
-    """Takes an unfinished step, and an epoch that was stopped half-way, off the saved counters of a fit loop."""
+def _finished_batches(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
+
+
+def _states(trainer: Any) -> list[dict[str, Any]]:
+    return [
+        each.state(each.cursor.origin if each.cursor.starts_again else each.cursor.position)
+        for each in _planners(trainer)
+    ]
+
+
+def _resume(trainer: Any, resume: _Resume) -> None:
+    planners, fit_loop = _planners(trainer), trainer.fit_loop
+    for planner, state in zip(planners, resume.states, strict=True):
+        if resume.is_checkpoint or state["fingerprint"] == planner.fingerprint:
+            planner.load(state)
+    current, batches = fit_loop.epoch_progress.current.processed, fit_loop.epoch_loop.batch_progress
+    # The trainer's count of batches fits no single one of several loaders.
+    if len(_loaders(trainer)) == 1:
+        _count_batches(fit_loop, planners[0])
+    # Lightning sets this as soon as it has fetched the last batch.
+    if batches.current.ready < trainer.num_training_batches < math.inf:
+        batches.is_last_batch = False
+    # These have run out, and Lightning would take them back to the top of its epoch and ask for more.
+    ahead = [planner.cursor for planner in planners if planner.cursor.origin.epoch > current]
+    cycles = fit_loop._combined_loader._mode == "max_size_cycle" and len(ahead) < len(_loaders(trainer))
+    if not cycles or (batches.current.processed and not batches.is_last_batch):
+        for cursor in ahead:
+            cursor.trainer_epoch, cursor.sits_out = current, not cycles
+
+
+def _reopen(counters: dict[str, Any], states: list[dict[str, Any]], *, has_others: bool) -> None:
+    """Takes an unfinished step or validation, and an epoch that was stopped half-way, off a fit loop's counters."""
     epochs, batches = counters["epoch_progress"], counters["epoch_loop.batch_progress"]
     if batches["total"]["ready"] > batches["total"]["processed"]:
         batches["total"]["ready"] = batches["total"]["started"] = batches["total"]["processed"]
         batches["is_last_batch"] = False
-    last = epochs["current"]["processed"] - 1
-    if not batches["is_last_batch"] and any(state["offset"] and state["epoch"] == last for state in states):
-        for counter in (epochs["current"], epochs["total"]):
-            counter.update(ready=last + 1, started=last + 1, processed=last, completed=last)
+    # Lightning would start the validation's loader at its top, and stop short by as many batches as were done.
+    validation = counters["epoch_loop.val_loop.batch_progress"]
+    if validation["current"]["ready"] > validation["current"]["processed"]:
+        validation["current"] = dict.fromkeys(validation["current"], 0)
+        # It knows an unfinished validation by exactly one batch that is still open.
+        validation["total"]["ready"] = validation["total"]["started"] = validation["total"]["processed"] + 1
+        validation["total"]["completed"] = validation["total"]["processed"]
+    done = epochs["current"]["processed"]
+    if not batches["is_last_batch"] and any(state["offset"] and state["epoch"] == done - 1 for state in states):
+        done -= 1
+    # After a resume at the end of an epoch, Lightning does not count the next one as started. The loaders know,
+    # unless they are cycled beside a longer one of another kind.
+    is_inside = not has_others and all((state["epoch"], state["offset"]) > (done, 0) for state in states)
+    for counter in (epochs["current"], epochs["total"]):
+        if is_inside or done < counter["processed"]:
+            counter.update(ready=done + 1, started=done + 1, processed=done, completed=done)
+        else:
+            counter.update(ready=max(counter["ready"], done), started=max(counter["started"], done))
 
 
 def _count_batches(fit_loop: Any, planner: Planner) -> None:

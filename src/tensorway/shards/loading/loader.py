@@ -124,6 +124,8 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         # As a generator, this does nothing until the first next(): Lightning calls iter() before it sets the epoch.
         cursor = self._planner.cursor
+        if cursor.sits_out:
+            return
         loop = cursor.begin()
         plan = self._planner.plan(loop.start)
         steps = len(plan.schedule)

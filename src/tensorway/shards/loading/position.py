@@ -28,16 +28,22 @@ class Cursor:
         self.move(Position(0, 0))
 
     def move(self, position: Position, *, is_loaded: bool = False) -> None:
-        self.position = self.before_last_batch = position
+        self.position = position
         # Where to start again.
         self.origin, self.is_loaded = position, is_loaded
         self.starts_again = False
         # The latest loop, unless it ran to its end.
         self.loop: Loop | None = None
         self._peeks = 0
+        # A trainer that resumes may be in an earlier epoch than this loader, if the loader had run out.
+        self.trainer_epoch: int | None = None
+        # Whether it then gives nothing more until the trainer's next epoch.
+        self.sits_out = False
 
     def set_epoch(self, epoch: int) -> None:
-        if epoch == self.origin.epoch:
+        if epoch == self.trainer_epoch:
+            return
+        if epoch == self.origin.epoch and self.trainer_epoch is None:
             # Not at once, for a loop may be running.
             self.starts_again = True
         else:
@@ -55,11 +61,10 @@ class Cursor:
         """Counts a batch of the latest loop."""
         assert self.loop
         self.loop.batches += 1
-        previous, self.position, self.starts_again = self.position, position, False
+        self.position, self.starts_again = position, False
         # Trainers never ask past the last batch. But a loop that has had only that one may still prove to be a peek.
         if not position.offset and self.loop.batches > 1:
             self.move(position)
-        self.before_last_batch = previous
 
     def _next_start(self) -> Position:
         peeks, self._peeks = self._peeks, 0
