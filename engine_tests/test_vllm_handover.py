@@ -58,6 +58,16 @@ def test_a_state_is_handed_over_from_before_the_last_token(start, kind):
     assert prefiller.blocks_in_use() == decoder.blocks_in_use() == 0
 
 
+@needs_old_runner("prompt embeddings")
+def test_a_prompt_with_embeddings_among_its_tokens_is_not_cut_short(start):
+    prefiller = start("qwen3-next", enable_prompt_embeds=True)
+    names = prefiller.run(
+        f"server.add([{prompt('mixed', 9)}], tokens=1, transfer={ASK}, prompt_is_token_ids=[False] + [True] * 8, "
+        "prompt_embeds=torch.ones(9, 128, dtype=torch.bfloat16))"
+    )
+    assert prefiller.finish(names)[0]["reason"] == "length"
+
+
 def test_one_rank_hands_over_to_two(start):
     prefiller, decoder, tokens = start(), start(tensor_parallel_size=2), prompt("ranks", 2 * BLOCK + 9)
     results = decoder.generate([tokens], transfer=prefill(prefiller, tokens))

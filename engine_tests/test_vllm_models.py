@@ -7,13 +7,14 @@ import pytest
 import tiny_models
 import transformers
 import zmq
-from answers import BLOCK, assert_same, cached, needs_old_runner, prompt
+from answers import BLOCK, assert_differs, assert_same, cached, needs_old_runner, prompt
 from vllm_process import MODEL, SCHEDULE_AHEAD, EngineError, connector
 
 from support import eventually
 
 PROMPTS = [prompt("tiny", 5 * BLOCK + 3)]
 HIT = [5 * BLOCK]
+CAPTION = [prompt("caption", 2 * BLOCK + 5)]
 REFERENCE_MLA = {"attention_backend": "CPU_MLA", "block_size": 16}
 # A later stage's buffers are made in a warm-up, which an eager engine on a CPU skips.
 WITH_STAGES = """
@@ -165,7 +166,7 @@ def test_a_block_whose_eagle_draft_read_another_next_token_never_hits(start, tmp
     assert_same(results, engine.generate(fork, cache_salt="apart"))
 
 
-def test_another_image_never_hits(start, tmp_path):
+def save_blip(folder, **processing):
     small = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     config = transformers.Blip2Config(
@@ -176,19 +177,58 @@ def test_another_image_never_hits(start, tmp_path):
         num_query_tokens=BLOCK,
         image_token_index=len(tokenizer),
     )
-    model = str(tmp_path / "blip")
-    transformers.Blip2ForConditionalGeneration(config).save_pretrained(model)
-    images = transformers.BlipImageProcessor(size={"height": 32, "width": 32})
-    transformers.Blip2Processor(images, tokenizer, num_query_tokens=BLOCK).save_pretrained(model)
+    transformers.set_seed(0)
+    transformers.Blip2ForConditionalGeneration(config).save_pretrained(folder)
+    images = transformers.BlipImageProcessor(size={"height": 32, "width": 32}, **processing)
+    transformers.Blip2Processor(images, tokenizer, num_query_tokens=BLOCK).save_pretrained(folder)
+    return str(folder)
 
-    prompts = [prompt("caption", 2 * BLOCK + 5)]
+
+def test_another_image_never_hits(start, tmp_path):
+    model = save_blip(tmp_path / "blip")
     engine = start(model, skip_tokenizer_init=False)
-    red, blue, again = (engine.generate(prompts, image=colour) for colour in ("red", "blue", "red"))
+    red, blue, again = (engine.generate(CAPTION, image=colour) for colour in ("red", "blue", "red"))
     assert cached(red + blue + again) == [0, 0, 3 * BLOCK]
     assert_same(again, red)
     engine = start(model, skip_tokenizer_init=False, mm_processor_cache_gb=0)
-    assert cached(engine.generate(prompts, image="red")) == [0]
+    assert cached(engine.generate(CAPTION, image="red")) == [0]
     assert "not hashing" in engine.warnings()[0]
+
+
+@pytest.mark.parametrize(
+    ("colour", "fields", "processing"),
+    [("blue", {"multi_modal_uuids": {"image": ["photo"]}}, {}), ("red", {}, {"image_mean": [1, 0, 1]})],
+    ids=["another image under one uuid", "another processor in one folder"],
+)
+def test_an_image_goes_by_what_the_model_is_given(start, tmp_path, colour, fields, processing):
+    def answer(colour, **settings):
+        with start(str(tmp_path / "blip"), skip_tokenizer_init=False, **settings) as engine:
+            return engine.generate(CAPTION, image=colour, **fields)
+
+    save_blip(tmp_path / "blip")
+    earlier = answer("red")
+    save_blip(tmp_path / "blip", **processing)
+    assert_differs(expected := answer(colour, address=None), earlier)
+    assert_same(results := answer(colour) + answer(colour), expected * 2)
+    assert cached(results) == [0, 3 * BLOCK]
+
+
+def test_an_image_that_earlier_weights_encoded_spoils_no_kv(start, tmp_path):
+    model = save_blip(tmp_path / "blip")
+    engine, judge, plain = (start(model, skip_tokenizer_init=False, **rest) for rest in ({}, {}, {"address": None}))
+    engine.generate(CAPTION, image="red")
+    for each in (engine, judge, plain):
+        each.run("llm.apply_model(lambda model: model.query_tokens.data[..., ::2].add_(3) is None)")
+        assert each.reset()
+    # vLLM's encoder cache outlives that reset.
+    assert_differs(engine.generate(CAPTION, image="red"), expected := plain.generate(CAPTION, image="red"))
+    assert_same(judge.generate(CAPTION, image="red"), expected)
+    assert "reset_encoder_cache" in engine.warnings()[0]
+    engine.run("server.engine.reset_encoder_cache()")
+    assert engine.reset()
+    other = [prompt("other caption", 2 * BLOCK + 5)]
+    engine.generate(other, image="red")
+    assert cached(judge.generate(other, image="red")) == [3 * BLOCK]
 
 
 def test_under_multiconnector_an_eviction_after_the_lookup_costs_a_recompute(start, node):
@@ -200,6 +240,14 @@ def test_under_multiconnector_an_eviction_after_the_lookup_costs_a_recompute(sta
     assert_same(engine.generate(PROMPTS), expected)
     assert engine.metrics()["vllm:tensorway_failures_total:load"] == 1
     assert engine.reset(connector=True)
+
+
+def test_what_another_connector_fails_to_load_within_a_step_is_not_stored(start, node):
+    failing = {"kv_connector": "FailsOnce", "kv_connector_module_path": "other_connector", "kv_role": "kv_both"}
+    inner = {"connectors": [failing, connector(node.address, timeout=20)]}
+    multi = {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": inner}
+    start(kv_transfer_config=multi).generate(PROMPTS)
+    assert_same(start().generate(PROMPTS), start(address=None).generate(PROMPTS))
 
 
 def test_metrics_count_what_moved_and_name_its_source(start, node):

@@ -9,7 +9,7 @@ import safetensors.torch
 import tiny_models
 import torch
 from answers import BLOCK, assert_differs, assert_same, cached, prompt
-from vllm_process import EngineError
+from vllm_process import SCHEDULE_AHEAD, EngineError
 
 PROMPTS = [prompt("weights", 5 * BLOCK + 3)]
 OTHER = [prompt("after the update", 5 * BLOCK + 3)]
@@ -118,6 +118,37 @@ def test_kv_that_mixes_old_and_new_weights_is_never_stored(start, tiny, right):
     for seed in (0, 1):
         judge = start(tiny("llama", seed))
         assert_same(judge.generate(PROMPTS) + judge.generate(OTHER), right[seed][0] + right[seed][1])
+
+
+def test_weights_that_were_there_for_one_step_spoil_no_kv(start, right):
+    engine = start(prelude=SCHEDULE_AHEAD, max_num_batched_tokens=BLOCK)
+    under_way = engine.add(PROMPTS)
+    engine.step_until_computed(BLOCK)
+    for _ in range(2):
+        engine.run("llm.apply_model(lambda model: model.model.embed_tokens.weight.data.neg_() is None)")
+        engine.step()
+    assert_differs(engine.finish(under_way), right[0][0])
+    engine.settle()
+    assert_same(start().generate(PROMPTS), right[0][0])
+
+
+def test_kv_that_was_loading_during_an_update_is_not_stored_as_new(start, tiny, right):
+    start().generate(PROMPTS)
+    engine = start(enable_prefix_caching=True)
+    names = engine.add(PROMPTS)
+    engine.step_until_loading(1)
+    reload(engine, tiny("llama", 1))
+    engine.finish(names + engine.add([[7, 8]]))
+    # vLLM's own prefix cache now has what was loaded.
+    engine.generate(PROMPTS)
+    assert_same(start(tiny("llama", 1)).generate(PROMPTS), right[1][0])
+
+
+def test_a_first_request_that_waits_for_no_lookup_ends_no_saving(start):
+    engine = start(enable_prefix_caching=True)
+    engine.generate([PROMPTS[0][: BLOCK + 1]], prompt_logprobs=1)
+    engine.generate(PROMPTS)
+    assert cached(start().generate(PROMPTS)) == HIT
 
 
 @pytest.mark.parametrize("environment", [{}, SERVER], ids=["in its caller's process", "as a server"])
@@ -295,3 +326,29 @@ def test_an_adapter_that_is_replaced_under_a_request_spoils_no_kv(start, tmp_pat
     assert_same(
         start(**settings).generate(PROMPTS, lora=lora), start(address=None, **settings).generate(PROMPTS, lora=lora)
     )
+
+
+def test_an_adapter_that_is_loaded_again_under_its_name_stores_none_of_the_old_ones_kv(start, tmp_path):
+    settings, folder = {"enable_lora": True, "dtype": "bfloat16"}, tmp_path / "adapter"
+    engine, judge = start(enable_prefix_caching=True, **settings), start(**settings)
+    engine.generate(PROMPTS, lora=["adapter", 1, write_adapter(folder, seed=1)])
+    lora = ["adapter", 2, write_adapter(folder, seed=2)]
+    # vLLM's own prefix cache goes by the name and the path.
+    assert cached(engine.generate(PROMPTS, lora=lora)) == HIT
+    check(judge, PROMPTS, start(address=None, **settings).generate(PROMPTS, lora=lora), hit=False, lora=lora)
+    assert "reset_prefix_cache" in engine.warnings()[0]
+    assert engine.reset()
+    engine.generate([OTHER[0][: BLOCK + 1]], lora=lora)
+    engine.generate(OTHER, lora=lora)
+    assert cached(judge.generate(OTHER, lora=lora)) == HIT
+
+
+@pytest.mark.parametrize("other", ["adapter", "other"], ids=["files that change afterwards", "other files"])
+def test_an_adapter_that_a_worker_loads_by_itself_spoils_no_kv(start, tmp_path, other):
+    settings = {"enable_lora": True, "dtype": "bfloat16"}
+    engine, loaded = start(**settings), ["adapter", 1, write_adapter(tmp_path / other, seed=2)]
+    engine.run(f"llm.collective_rpc('add_lora', args=(__import__('vllm').lora.request.LoRARequest(*{loaded}),))")
+    lora = ["adapter", 1, write_adapter(tmp_path / "adapter", seed=1)]
+    expected = start(address=None, **settings).generate(PROMPTS, lora=lora)
+    assert_differs(engine.generate(PROMPTS, lora=lora), expected)
+    check(start(**settings), PROMPTS, expected, hit=False, lora=lora)

@@ -14,6 +14,7 @@ from tensorway.engines.connection import LEASE_SECONDS, Connection
 from tensorway.engines.keys import KeyScheme
 from tensorway.engines.vllm.compat import generate_block_hash_extra_keys
 from tensorway.engines.vllm.config import refuse
+from tensorway.engines.vllm.media import media_digest
 from tensorway.engines.vllm.messages import part_keys
 
 # By name, since a subclass may keep other state, or reuse a block's slots.
@@ -169,4 +170,6 @@ class Chain:
     def _extras(self, start: int, end: int, ahead: int) -> bytes:
         # Images, prompt embeddings, the adapter's name and the cache salt, as vLLM's own prefix cache has them.
         others = generate_block_hash_extra_keys(self._request, start, end + ahead, 0)[0]
-        return repr((others, self._request.all_token_ids[end : end + ahead])).encode()
+        features = self._request.mm_features or ()
+        media = [media_digest(each) for each in features if start <= each.mm_position.offset < end + ahead]
+        return repr((others, media, self._request.all_token_ids[end : end + ahead])).encode()

@@ -44,6 +44,7 @@ with interface():
     )
     from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
     from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+    from vllm.lora.request import LoRARequest
     from vllm.platforms import current_platform
     from vllm.v1.core.kv_cache_utils import (
         generate_block_hash_extra_keys,
@@ -105,9 +106,12 @@ def skips_cache(request: Any) -> bool:
 
 def drop_last_tokens(request: Any, count: int) -> None:
     """Makes a prefiller stop short of a prompt's end. The flag is that of vLLM's own connectors, which do the same."""
-    if request.prompt_token_ids is None or request.kv_transfer_params.get("_p_side_truncated"):
+    ends = [each.mm_position.offset + each.mm_position.length for each in request.mm_features or ()]
+    ends_in_tokens = request.prompt_embeds is None and max(ends, default=0) <= request.num_prompt_tokens - count
+    if not ends_in_tokens or was_cut_short(request):
         return
-    request.kv_transfer_params["_p_side_truncated"] = True
+    # The samples of one prompt may share this dict.
+    request.kv_transfer_params = request.kv_transfer_params | {"_p_side_truncated": True}
     request.prompt_token_ids = request.prompt_token_ids[:-count]
     request.num_prompt_tokens -= count
     request.max_tokens = 1
@@ -120,14 +124,38 @@ def was_cut_short(request: Any) -> bool:
     return bool(request.kv_transfer_params.get("_p_side_truncated"))
 
 
+def encoded_media(scheduler: Any) -> set[str]:
+    """The names of the media whose embeddings vLLM would use again."""
+    return set(getattr(getattr(scheduler, "encoder_cache_manager", None), "cached", ()))
+
+
+def is_in_its_files(lora: Any) -> bool:
+    """A trainer's own kind of request brings tensors, whatever its path holds."""
+    return type(lora) is LoRARequest
+
+
 # vLLM hands a connector neither the model nor the engine. Both exist by the time that it is made.
 
 
-def find_models(config: Any) -> list[Any]:
+def find_worker(config: Any) -> Any:
+    return _find("WorkerBase", lambda found: "model_runner" in vars(found) and _runs(found, config))
+
+
+def models_of(worker: Any, config: Any) -> list[Any]:
     """This worker's model, and its draft model if it has one."""
-    worker = _find("WorkerBase", lambda found: "model_runner" in vars(found) and _runs(found, config))
     models = [worker.get_model(), config.speculative_config and worker.get_draft_model()] if worker else []
     return [model for model in models if model is not None]
+
+
+def before_adapter_loads(worker: Any, listener: Callable[[Any], None]) -> None:
+    manager = worker.model_runner.lora_manager
+    load = manager._load_adapter
+
+    def listen(lora_request: Any) -> Any:
+        listener(lora_request)
+        return load(lora_request)
+
+    manager._load_adapter = listen
 
 
 def find_engine(config: Any) -> Any:

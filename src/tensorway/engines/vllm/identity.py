@@ -3,11 +3,13 @@
 import dataclasses
 import secrets
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from tensorway.engines.checkpoint import UnknownWeightsError, checkpoint_digest, checkpoint_stamp
 from tensorway.engines.connection import Connection, log
 from tensorway.engines.keys import KeyScheme, digest
+from tensorway.engines.vllm import compat
 from tensorway.engines.vllm.messages import Survey
 
 _ASK_AGAIN_SECONDS = 1
@@ -72,20 +74,29 @@ class Adapters:
         """Whether `digest` has given up on this adapter's number. It reads no file."""
         return self._known.get(lora.lora_int_id, True) is None
 
+    def differ(self, numbers: Iterable[int]) -> bool:
+        """Whether these adapters may have different weights."""
+        return len({known[1] if (known := self._known.get(number)) else number for number in numbers}) > 1
+
     def digest(self, lora: Any) -> str | None:
         """Returns None where it is not sure which weights the workers hold under this adapter's number."""
-        number = lora.lora_int_id
-        if self.is_in_doubt(lora):
+        files = self.note(lora.lora_int_id, lora.lora_name, lora.lora_path if compat.is_in_its_files(lora) else None)
+        return files and digest(files, self._settings, getattr(lora, "is_3d_lora_weight", None))
+
+    def note(self, number: int, name: str, path: str | None) -> str | None:
+        """The workers may hold the files at `path` under this number, or with no path, other weights."""
+        if self._known.get(number, True) is None:
             return None
+        # A worker keeps the old weights until it happens to evict them.
+        cause = "its files have changed, or are not what was loaded. Load it from its files under a new id"
         try:
-            stamp = checkpoint_stamp(lora.lora_path)
-            known = self._known[number] = self._known.get(number) or (stamp, checkpoint_digest(lora.lora_path))
-            if known[0] == stamp:
-                return digest(known[1], self._settings, getattr(lora, "is_3d_lora_weight", None))
-            # A worker keeps the old weights until it happens to evict them.
-            cause = "its files have changed. Load it under a new id"
+            if path is not None:
+                stamp = checkpoint_stamp(path)
+                known = self._known[number] = self._known.get(number) or (stamp, checkpoint_digest(path))
+                if known[0] == stamp:
+                    return known[1]
         except UnknownWeightsError as error:
             cause = f"{error.args[1]}. Load it from a local folder"
         self._known[number] = None
-        log.warning("The adapter %r runs without Tensorway: %s.", lora.lora_name, cause)
+        log.warning("The adapter %r runs without Tensorway: %s.", name, cause)
         return None

@@ -47,10 +47,12 @@ class Report(KVConnectorWorkerMetadata):  # type: ignore[misc]
     """The number of each save that has ended and whether it stored everything, once for each worker."""
     surveys: list[Survey] = field(default_factory=list)
     weights_changed: bool = False
+    adapters: list[tuple[int, str, str | None]] = field(default_factory=list)
+    """The number and name of each adapter that was loaded, and its path if what was loaded is what lies there."""
 
     def aggregate(self, other: "Report") -> "Report":
         changed = self.weights_changed or other.weights_changed
-        return Report(self.saved + other.saved, self.surveys + other.surveys, changed)
+        return Report(self.saved + other.saved, self.surveys + other.surveys, changed, self.adapters + other.adapters)
 
 
 def part_keys(keys: "list[str] | dict[str, int]", parts: list[str]) -> list[str]:

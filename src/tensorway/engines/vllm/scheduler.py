@@ -15,7 +15,9 @@ from tensorway.engines.vllm import compat
 from tensorway.engines.vllm.chain import Groups, Match
 from tensorway.engines.vllm.config import describe, names_media_by_content, settings_digest
 from tensorway.engines.vllm.identity import Adapters, Identity
+from tensorway.engines.vllm.leftovers import Leftovers
 from tensorway.engines.vllm.lookup import HANDOVER_FIELD, MAX_KEYS_TO_WATCH, Handover, Lookup, Searcher
+from tensorway.engines.vllm.media import is_readable
 from tensorway.engines.vllm.messages import Plan, Report, Survey, part_keys
 from tensorway.engines.vllm.metrics import Meter
 from tensorway.engines.vllm.saves import Progress, Saver
@@ -52,7 +54,6 @@ class Planner:
         self._loads_blocks, self._saves_blocks = transfer.is_kv_consumer, transfer.is_kv_producer
         self._workers = parallel.world_size
         self._takes_media = names_media_by_content(config)
-        self._has_local_cache = config.cache_config.enable_prefix_caching
         self._groups = Groups(config, kv, manager)
         self._keeps_start = len(kv.kv_cache_groups) == 1 and not self._groups.sparse
         self._searcher = Searcher(
@@ -64,6 +65,7 @@ class Planner:
         experts = config.model_config.is_moe and (parallel.enable_expert_parallel, parallel.data_parallel_index)
         self._split = digest(parallel.tensor_parallel_size, experts, experts and parallel.data_parallel_size)
         self._adapters = Adapters(describe(config.lora_config))
+        self._leftovers = Leftovers(config, self._scheduler, self._adapters)
         self._requests: dict[str, _Request] = {}
         self._loading: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         """The requests, aborted ones too, that were given blocks for a load and have not run since."""
@@ -72,10 +74,10 @@ class Planner:
         self._survey = 0
         self._surveys: list[Survey] | None = []
         """The answers so far, while it is in doubt which weights the workers hold."""
+        self._seen: set[tuple[int, str]] = set()
+        """Each rank's weights in every answer since the doubt began, overtaken ones too."""
         self._asked = False
         self._touched = False
-        self._computed_since_reset = False
-        self._local_cache_is_stale = False
         self._watch(compat.find_engine(config))
 
     def prepare(self, request: Any) -> None:
@@ -109,6 +111,7 @@ class Planner:
 
     def admit(self, request: Any, blocks: Any, tokens: int) -> None:
         self._loading.pop(request.request_id, None)
+        self._leftovers.admit(request, self._survey)
         state = self._requests.get(request.request_id)
         if state is None or state.match is None or state.loaded is not None:
             return
@@ -132,9 +135,8 @@ class Planner:
         self._release(self._requests.get(name) for name in output.preempted_req_ids or ())
         offers = output.kv_connector_block_state.boundary_state_offloads
         for name, scheduled in output.num_scheduled_tokens.items():
-            self._computed_since_reset = True
             if (state := self._requests.get(name)) and not state.has_run:
-                state.has_run, state.progress = True, self._start_saving(state)
+                state.has_run, state.progress = True, self._start_saving(state, output)
             if self._surveys is not None:
                 self._ask_workers()
             elif state and state.progress and self._has_its_adapter(state):
@@ -148,9 +150,12 @@ class Planner:
     def take(self, report: Report) -> None:
         for number, stored in report.saved:
             self.saver.ended(number, stored=stored)
+        for adapter in report.adapters:
+            self._adapters.note(*adapter)
         if report.weights_changed:
             self._doubt_weights()
         if self._surveys is not None:
+            self._seen |= {(survey.rank, survey.weights) for survey in report.surveys}
             self._surveys += [survey for survey in report.surveys if survey.number == self._survey]
             if len(self._surveys) == self._workers:
                 self._adopt(self._surveys)
@@ -188,10 +193,10 @@ class Planner:
         # A streamed input takes back tokens that it has been given.
         if request.resumable:
             return None
-        if request.mm_features and not self._takes_media:
+        if request.mm_features and not (self._takes_media and all(map(is_readable, request.mm_features))):
             self._connection.warn(
-                "Prompts with images or other media run without Tensorway, since vLLM is not hashing them. "
-                "Turn on its prefix caching, or its --mm-processor-cache-gb."
+                "Prompts with images or other media run without Tensorway, since vLLM is not hashing them or keeps "
+                "them from its scheduler. Leave its --mm-processor-cache-gb and --mm-processor-cache-type as they come."
             )
             return None
         adapter = request.lora_request and self._adapters.digest(request.lora_request)
@@ -206,18 +211,19 @@ class Planner:
         state = self._requests[request.request_id] = _Request(lookup, failed)
         return state
 
-    def _start_saving(self, state: _Request) -> Progress | None:
+    def _start_saving(self, state: _Request, output: Any) -> Progress | None:
         request, groups, match = state.lookup.request, self._groups, state.match
         if not self._saves_blocks or match is None or state.lookup.chain is None:
             return None
         # Workers read an adapter's files only now, and those may have changed since the lookup.
         if request.lora_request and not self._adapters.digest(request.lora_request):
             return None
-        if self._local_cache_is_stale and (state.local or request.num_computed_tokens > (state.loaded or 0)):
-            self._connection.warn(
-                "vLLM's own prefix cache holds KV of earlier weights, so requests that hit it are not saved. "
-                "Call reset_prefix_cache() after each update."
-            )
+        hit = bool(state.local or request.num_computed_tokens > (state.loaded or 0))
+        # Another connector fills blocks within this step, and tells only afterwards if it could not.
+        if hit and output.has_sync_kv_loads:
+            return None
+        if warning := self._leftovers.warning(request, hit=hit):
+            self._connection.warn(warning)
             return None
         due = {groups.floor(groups.reusable(request.num_prompt_tokens)), match.stored} - {match.boundary}
         # After a load that fell short, the cache lacks what is now being recomputed.
@@ -277,7 +283,7 @@ class Planner:
                 self._manager.free(request)
                 request.num_computed_tokens = 0
         if done := reset():
-            self._computed_since_reset = self._local_cache_is_stale = False
+            self._leftovers.reset()
         return done
 
     def _doubt_weights(self) -> None:
@@ -290,14 +296,15 @@ class Planner:
             self._plan.survey, self._asked = self._survey, True
 
     def _adopt(self, surveys: list[Survey]) -> None:
-        self._surveys = None
+        steady = len(self._seen) == self._workers
+        self._surveys, self._seen = None, set()
         found = Identity(self._base, surveys, split=self._split, touched=self._touched, connection=self._connection)
-        if self._identity and self._identity.weights == found.weights:
+        if steady and self._identity and self._identity.weights == found.weights:
             return
         # A request that is under way may hold KV of both.
         self._release(self._requests.values())
         self._requests.clear()
-        self._local_cache_is_stale |= self._has_local_cache and self._computed_since_reset
+        self._leftovers.outdate(self._survey)
         self._identity = found
 
 

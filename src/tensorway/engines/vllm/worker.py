@@ -1,12 +1,13 @@
 """Carries out the scheduler's plans on one rank."""
 
+import contextlib
 import weakref
 from concurrent import futures
 from typing import Any
 
 import torch
 
-from tensorway.engines.checkpoint import UnknownWeightsError
+from tensorway.engines.checkpoint import UnknownWeightsError, checkpoint_stamp
 from tensorway.engines.connection import Connection
 from tensorway.engines.keys import digest
 from tensorway.engines.options import Options
@@ -31,6 +32,12 @@ def end_jobs(vllm_worker: Any, options: Options, plan: Plan) -> None:
     worker._loads = {job: (request, None) for job, (request, _) in worker._loads.items()}
 
 
+def _stamp(lora: Any) -> str | None:
+    with contextlib.suppress(UnknownWeightsError):
+        return checkpoint_stamp(lora.lora_path) if compat.is_in_its_files(lora) else None
+    return None
+
+
 class Worker:
     _mover: Mover
     _snapshot: Snapshot
@@ -47,6 +54,8 @@ class Worker:
         self._loads: dict[futures.Future[Outcome], tuple[str, list[int] | None]] = {}
         self._bad_blocks: set[int] = set()
         self._saves: dict[futures.Future[Outcome], int] = {}
+        self._adapters: list[tuple[Any, str | None]] = []
+        """Those that were loaded since the last report, with their files' stamps of that moment."""
         self._report = Report()
         self._told_of_change = False
         _workers[id(config.cache_config), options] = self
@@ -54,7 +63,10 @@ class Worker:
     def register(self, caches: dict[str, torch.Tensor]) -> None:
         config, parallel = self._config, self._config.parallel_config
         self._mover = Mover(next(iter(caches.values())).device, self._connection)
-        models = compat.find_models(config)
+        worker = compat.find_worker(config)
+        models = compat.models_of(worker, config)
+        if worker and config.lora_config:
+            compat.before_adapter_loads(worker, lambda lora: self._adapters.append((lora, _stamp(lora))))
         heads = total_heads(models)
         self._layouts = {
             group: Layout(config, specs, caches, blocks=self._block_count, heads=heads)
@@ -119,7 +131,11 @@ class Worker:
         report.saved = [(self._saves.pop(job), self._count("save", job)) for job in list(self._saves) if job.done()]
         if self._snapshot.changed and not self._told_of_change:
             report.weights_changed = self._told_of_change = True
-        return report if report.saved or report.surveys or report.weights_changed else None
+        for lora, stamp in self._adapters:
+            path = lora.lora_path if stamp and stamp == _stamp(lora) else None
+            report.adapters.append((lora.lora_int_id, lora.lora_name, path))
+        self._adapters.clear()
+        return None if report == Report() else report
 
     def close(self) -> None:
         if hasattr(self, "_snapshot"):
