@@ -136,15 +136,18 @@ def _subscribe(source: Source) -> Subscriber:
 def _tensors(subscriber: Subscriber, source: Source) -> Iterator[tuple[str, torch.Tensor]]:
     """The first rank chooses the version, since the newest may change between one rank's look and another's."""
     groups = get_tp_group(), get_pp_group()
-    choice: int | TensorwayError | None = None
+    choice: Any = None
     if all(group.is_first_rank for group in groups):
         try:
-            choice = subscriber._snapshot(source.version, source.wait).manifest.number
+            choice = subscriber._snapshot(source.version, source.wait).manifest.version()
         except TensorwayError as error:
             choice = error
     for group in groups:
         choice = group.broadcast_object(choice, src=0)
     if isinstance(choice, TensorwayError):
         raise choice
-    log.info("Loading version %s of %r.", choice, source.name)
-    return subscriber.tensors(version=choice)
+    log.info("Loading version %s of %r.", choice.number, source.name)
+    snapshot = subscriber._snapshot(choice.number)
+    if snapshot.manifest.digest != choice.digest:
+        raise WeightsError(f"Version {choice.number} of {source.name!r} was replaced meanwhile. Load it again.")
+    return subscriber._tensors(snapshot)
