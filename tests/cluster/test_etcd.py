@@ -58,6 +58,28 @@ def held_by(node):
     return support.held_by(node, KEYS)
 
 
+def restore(etcd, snapshot):
+    [peer] = json.loads(etcd.control("member", "list", "-w", "json"))["members"][0]["peerURLs"]
+    etcd.kill()
+    shutil.rmtree(etcd.folder)
+    peers = ["--initial-cluster", f"default={peer}", "--initial-advertise-peer-urls", peer]
+    etcd.control("snapshot", "restore", snapshot, "--data-dir", etcd.folder, *peers)
+    etcd.start()
+
+
+def require_login(etcd, monkeypatch):
+    for command in (
+        "user add root:root",
+        "user add cache:secret",
+        "role add cache",
+        "role grant-permission cache --prefix=true readwrite /tensorway/test/",
+        "user grant-role cache cache",
+        "auth enable",
+    ):
+        etcd.control(*command.split())
+    monkeypatch.setenv("ETCDCTL_USER", "root:root")
+
+
 def refusal(etcd, tmp_path, *flags):
     state = ["--state-dir", tmp_path / "refused", "--memory", "8MiB"]
     result = run("serve", "--listen", "127.0.0.1:0", "--cluster", etcd.address, *state, *flags)
@@ -243,6 +265,68 @@ def test_a_wiped_etcd_gives_an_empty_cluster_of_the_same_nodes(etcd, join, conne
     eventually(lambda: sum(len(held_by(node)) for node in nodes) == len(KEYS))
 
 
+def test_a_frozen_node_is_not_read_for_keys_that_are_replaced_after_a_wipe(etcd, join, connect, capfd):
+    first, frozen = join(), join()
+    writer = connect(etcd.address, timeout=2)
+    put_all(writer, b"old")
+    theirs, buffer, reader = held_by(frozen)[:1], bytearray(3), connect(first)
+    frozen.pause()
+    etcd.control("del", "--prefix", "/tensorway/test/")
+    eventually(lambda: not held_by(first))
+    eventually(lambda: writer.put(theirs, [b"new"]).ok)
+    assert reader.get_into(theirs, [buffer]) == [Status.UNAVAILABLE] or buffer == b"new"
+    assert f"{frozen.address} has not confirmed" in capfd.readouterr().err
+
+
+def test_a_restored_etcd_stops_no_node_and_revives_nothing(etcd, join, connect, tmp_path):
+    away, staying = join(grace=1), join("--keep-memory")
+    cache, direct = connect(etcd.address, timeout=2), connect(staying, timeout=2)
+    once = connect(staying, write_once=True, replicas=2)
+    put_all(cache, b"old")
+    put_all(once, b"kept")
+    etcd.control("snapshot", "save", tmp_path / "snapshot")
+    staying.stop()
+    staying.start()
+    away.kill()
+    put_all(cache, b"new")
+    restore(etcd, tmp_path / "snapshot")
+    eventually(lambda: not held_by(staying))
+    away.start()
+    for client in (cache, direct):
+        assert get_all(client) == [None] * len(KEYS)
+    assert get_all(once) == [b"kept"] * len(KEYS)
+    assert staying.process.poll() is None
+
+
+def test_a_client_of_a_member_follows_nodes_that_start_on_a_restored_etcd(etcd, join, connect, tmp_path):
+    node = join()
+    etcd.control("snapshot", "save", tmp_path / "snapshot")
+    node.kill()
+    node.start()
+    direct = connect(node, timeout=2)
+    node.kill()
+    restore(etcd, tmp_path / "snapshot")
+    node.start()
+    put_all(direct, b"new")
+
+
+def test_a_member_that_moves_to_another_cluster_takes_no_clients_along(etcd, join, connect):
+    staying, moving = join(), join("--keep-memory")
+    direct = connect(staying, timeout=2)
+    put_all(direct, b"old")
+    key = held_by(staying)[0]
+    moving.stop()
+    moving.flags += ["--cluster", etcd.address + "-other"]
+    moving.start()
+    with alone(moving) as other:
+        since = other.stats()["uptime_seconds"]
+        eventually(lambda: other.stats()["uptime_seconds"] > since + 1.5)  # The client asks it meanwhile.
+    assert eventually(lambda: direct.put([key], [b"new"]).ok)
+    assert connect(staying).get([key]) == [b"new"]
+    with pytest.raises(tensorway.UnavailableError, match="different clusters"):
+        connect(support.listed([staying, moving]))
+
+
 def test_no_client_reads_a_replaced_value_while_nodes_come_and_go(etcd, join):
     nodes = [join(grace=1) for _ in range(3)]
     # For each key, the lowest count that a read may give.
@@ -405,16 +489,7 @@ def test_a_second_endpoint_is_tried(etcd, join):
 
 
 def test_a_password_is_used_and_outlasts_etcds_restart(etcd, join, monkeypatch):
-    for command in (
-        "user add root:root",
-        "user add cache:secret",
-        "role add cache",
-        "role grant-permission cache --prefix=true readwrite /tensorway/test/",
-        "user grant-role cache cache",
-        "auth enable",
-    ):
-        etcd.control(*command.split())
-    monkeypatch.setenv("ETCDCTL_USER", "root:root")
+    require_login(etcd, monkeypatch)
     with pytest.raises(tensorway.AuthenticationError, match="TENSORWAY_ETCD_USER"):
         tensorway.connect(etcd.address)
     monkeypatch.setenv("TENSORWAY_ETCD_USER", "cache")
@@ -429,6 +504,20 @@ def test_a_password_is_used_and_outlasts_etcds_restart(etcd, join, monkeypatch):
         join()
         first.stop()
         put_all(cache, b"v")
+
+
+def test_a_node_whose_login_is_refused_serves_no_plain_key_after_its_grace(etcd, join, connect, monkeypatch):
+    require_login(etcd, monkeypatch)
+    monkeypatch.setenv("TENSORWAY_ETCD_USER", "cache")
+    monkeypatch.setenv("TENSORWAY_ETCD_PASSWORD", "secret")
+    direct = connect(join(grace=1), timeout=2)
+    put_all(direct, b"kept")
+    # It would not hear of a node that joins with another login.
+    etcd.control("user", "revoke-role", "cache", "cache")
+    etcd.control("put", "/tensorway/test/ends-the-watch", "")
+    eventually(lambda: set(direct.exists(KEYS)) == {Status.UNAVAILABLE})
+    etcd.control("user", "grant-role", "cache", "cache")
+    assert get_all(direct) == [b"kept"] * len(KEYS)
 
 
 def test_tls_with_a_client_certificate(start_node, tmp_path, monkeypatch):

@@ -11,6 +11,15 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+_CUT_OFF = (
+    "Neither etcd nor the other members have confirmed this node for --grace, so it refuses plain keys until they do. "
+    "Mend the network between them, or start etcd."
+)
+_LOCKED_OUT = (
+    "etcd has refused this node's login for --grace, so it refuses plain keys. "
+    "Make the login valid again, or restart the node with another."
+)
+
 log = logging.getLogger(__name__)
 
 
@@ -28,6 +37,8 @@ class SelfFence:
     ) -> None:
         # Whether etcd's hosts say that it is not running. It then removes nobody, whoever can reach it.
         self.is_etcd_stopped = False
+        # Whether etcd refuses its login. It would not hear of a new member, whatever its lease and the others say.
+        self.is_locked_out = False
         self._lease_seconds, self._ask_members, self._fence = lease_seconds, ask_members, fence
         self._lock = threading.Lock()
         self._until = 0.0
@@ -39,6 +50,8 @@ class SelfFence:
 
     def confirm(self, at: float) -> None:
         """The node was a member at this time, by the monotonic clock."""
+        if self.is_locked_out:
+            return
         with self._lock:
             self._until = max(self._until, at + self._lease_seconds)
             if self._is_fenced and time.monotonic() < self._until:
@@ -53,10 +66,7 @@ class SelfFence:
                 if not self._is_fenced and time.monotonic() >= self._until:
                     self._is_fenced = True
                     self._fence(True)
-                    log.warning(
-                        "Neither etcd nor the other members have confirmed this node for --grace, so it refuses plain "
-                        "keys until they do. Mend the network between them, or start etcd."
-                    )
+                    log.warning(_LOCKED_OUT if self.is_locked_out else _CUT_OFF)
 
     def _watch_members(self) -> None:
         while True:

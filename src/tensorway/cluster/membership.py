@@ -16,7 +16,7 @@ from tensorway.cluster.etcd import EtcdStoppedError
 from tensorway.cluster.fencing import Answer, SelfFence
 from tensorway.cluster.member_list import SETTLE_SECONDS, Member, MemberList, random_id
 from tensorway.cluster.registry import Presence, Registry
-from tensorway.errors import NodeError, TensorwayError
+from tensorway.errors import AuthenticationError, NodeError, TensorwayError
 from tensorway.net.address import Address
 
 _ETCD_SECONDS = 3.0
@@ -65,6 +65,9 @@ class Membership:
         self._removes_from = 0.0  # until then, it removes no member
         self._followed: MemberList | None = None
         self._is_serving = self._is_confirmed = False
+        self._is_announced = False
+        # Of a cluster that etcd has forgotten. They may serve its keys until they notice.
+        self._former_members: Sequence[Member] = ()
         self._expired_since: dict[int, float] = {}
         self._busy = threading.Lock()
         self._stopped = threading.Event()
@@ -156,6 +159,7 @@ class Membership:
             self._removes_from = time.monotonic() + self._grace
         began = time.monotonic()
         self._lease = self._registry.announce(self._member.id, self._presence, self._lease_seconds)
+        self._is_announced = True
         self._fence.confirm(began)
 
     def _renew(self) -> None:
@@ -184,7 +188,7 @@ class Membership:
                         on_ready()
                 if not self.has_etcd:
                     log.info("etcd is back.")
-                self.has_etcd = True
+                self.has_etcd, self._fence.is_locked_out = True, False
                 if self._expired_since:
                     time.sleep(_RETRY_SECONDS)
                 while is_settled and not self._is_removal_due() and not self._registry.await_change(self._view):
@@ -192,7 +196,10 @@ class Membership:
             except NodeError as error:
                 return on_failure(error)
             except TensorwayError as error:
-                if self.has_etcd:
+                if isinstance(error, AuthenticationError) and not self._fence.is_locked_out:
+                    self._fence.is_locked_out = True
+                    log.warning("This node will refuse plain keys after --grace. %s", error)
+                elif self.has_etcd:
                     log.warning("The last membership stands until etcd is back. %s", error)
                 self.has_etcd = False
                 time.sleep(_RETRY_SECONDS)
@@ -201,10 +208,17 @@ class Membership:
                 return on_failure(error)
 
     def _catch_up(self) -> bool:
-        """Follows the member list. False if this node had to add itself to it."""
+        """Follows the member list. False if this node had to change it."""
         view = self._view = self._registry.read()
-        me, member_list = self._member, view.member_list
-        if member_list != self._followed:
+        me, member_list, last = self._member, view.member_list, self._followed
+        if last and last.cluster and member_list != last and not member_list.is_after(last):
+            if member_list.cluster == last.cluster:
+                # In the history that is left, a node that was away would find values current that have been replaced.
+                log.warning("etcd has gone back to an earlier member list, so the cluster begins anew.")
+                self._registry.replace(view, MemberList().followed_by([]))
+                return False
+            self._former_members, self._is_announced = last.members, False
+        if member_list != last:
             history = self._registry.history(view, self._ownership.terms()[1])
             entries = [earlier.find(me.id) for earlier in history]
             processes = [entry.process for entry in entries if entry]
@@ -215,7 +229,11 @@ class Membership:
             self._ownership.follow(me.id, member_list, history)
             self._followed, self._is_serving = member_list, False
         presence = view.alive.get(me.id)
-        if presence is None:
+        if not self._is_announced:
+            # A restored etcd may have an earlier process of this node's as alive.
+            log.warning("etcd has lost this cluster's data, so this node joins again.")
+            self._announce()
+        elif presence is None:
             log.warning("This node was out of touch with etcd for longer than --grace, and announces itself again.")
             self._announce()
         elif presence != self._presence:
@@ -233,11 +251,11 @@ class Membership:
         """A node that has gained keys takes no write for them while their old owners may still serve them."""
         if not self._is_confirmed:
             member_list, began = self._view.member_list, time.monotonic()
-            if not self._ownership.confirm(
-                member_list, [other for other in member_list.members if other.id != self._member.id]
-            ):
+            others = {other.address: other for other in (*self._former_members, *member_list.members)}
+            del others[self._member.address]
+            if not self._ownership.confirm(member_list, list(others.values())):
                 time.sleep(max(began + SETTLE_SECONDS - time.monotonic(), 0))
-            self._is_confirmed = True
+            self._is_confirmed, self._former_members = True, ()
         if not self._is_serving:
             self._ownership.serve()
             self._is_serving = True

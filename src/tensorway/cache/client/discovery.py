@@ -169,18 +169,24 @@ class FromNodes:
         try:
             view = node.ask(ViewRequest(known.member_list.revision), View)
             if not view.is_served or view.revision != known.member_list.revision:
-                self._follow(node, view.history[0] if view.history else MemberList(), known)
+                self._follow(node, view, known)
         except TensorwayError:
             if known.member_list.cluster:
                 node.pool.unmap()  # as in FromEtcd._ask
         finally:
             self._asking.discard(node)
 
-    def _follow(self, node: NodeClient, theirs: MemberList, known: MemberMap) -> None:
-        mine = known.member_list
-        if theirs.cluster:
-            if theirs.cluster != mine.cluster or theirs.is_after(self._members.map.member_list):
-                self._members.adopt(theirs)
+    def _follow(self, node: NodeClient, view: View, known: MemberMap) -> None:
+        mine, theirs = known.member_list, view.history[0] if view.history else MemberList()
+        if theirs.is_after(mine) and theirs.cluster:
+            self._members.adopt_if_later(theirs)
+        elif theirs.cluster:
+            now, before = theirs.find(view.node_id), mine.find(view.node_id)
+            if now and not (before and before.process == now.process):
+                # It was started in another cluster, or after etcd had lost data. The first addresses say which.
+                self.refresh(known)
+            elif now and theirs.cluster != mine.cluster:
+                self._members.adopt(theirs)  # etcd has lost its data under the running nodes.
         elif not mine.cluster:
             if theirs.revision > mine.revision:
                 # At once, since the agreement may have to wait for the very node that has not heard of the change.
@@ -195,10 +201,14 @@ class FromNodes:
         members = self._members
         # A client that knows a static list goes on with its other members when the first addresses have all gone.
         views = ask_views(members, self._seeds, need_one=not self._history)
-        in_etcd = [view.history[0] for view in views.values() if view.history and view.history[0].cluster]
+        in_etcd = {seed: view.history[0] for seed, view in views.items() if view.history and view.history[0].cluster}
+        if len(one_of_each := {each.cluster: seed for seed, each in in_etcd.items()}) > 1:
+            raise UnavailableError(
+                f"{' and '.join(one_of_each.values())} are in different clusters. List the members of only one."
+            )
         if in_etcd:
             self._awaited = ()
-            members.adopt(max(in_etcd, key=lambda member_list: member_list.number))
+            members.adopt(max(in_etcd.values(), key=lambda member_list: member_list.number))
         elif len(self._seeds) == 1 and not self._history and _stands_alone(views[self._seeds[0]]):
             revision = STATIC if members.node(self._seeds[0]).supports(VIEWS) else 0
             members.adopt(MemberList.standalone(self._seeds[0], revision))
