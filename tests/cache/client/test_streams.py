@@ -203,11 +203,11 @@ def test_nothing_touches_a_buffer_after_a_get_whose_stream_stalls(node, connect,
         assert buffer[-1] == 0
 
 
-def test_a_short_link_gets_a_stream_for_each_two_cores(monkeypatch):
+def test_a_short_link_gets_a_stream_for_each_core(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as sock:
         counts = []
-        for cpus in (1, 2, 6, 64):
+        for cpus in (1, 2, 3, 64):
             monkeypatch.setattr(streams.host, "cpu_allowance", lambda cpus=cpus: cpus)
             counts.append(streams.count_for(sock.fileno()))
         monkeypatch.setattr(streams, "_LONG_LINK_MICROSECONDS", 1)
-        assert [*counts, streams.count_for(sock.fileno())] == [1, 1, 3, 4, 8]
+        assert [*counts, streams.count_for(sock.fileno())] == [1, 2, 3, 4, 8]

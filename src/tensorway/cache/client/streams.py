@@ -18,7 +18,7 @@ _MIN_ROUND_TRIP = struct.Struct("148xI")  # tcpi_min_rtt, in struct tcp_info
 
 
 def count_for(fd: int) -> int:
-    """Enough for a long link's windows; or on a short one, as many as there are spare cores to copy."""
+    """Enough for a long link's windows; or on a short one, one for each core, since the sender's copy is the limit."""
     sock = socket.socket(fileno=fd)
     try:
         info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _MIN_ROUND_TRIP.size)
@@ -26,7 +26,7 @@ def count_for(fd: int) -> int:
         sock.detach()
     if _MIN_ROUND_TRIP.unpack(info.ljust(_MIN_ROUND_TRIP.size, b"\0"))[0] >= _LONG_LINK_MICROSECONDS:
         return MAX_STREAMS
-    return max(min(host.cpu_allowance() // 2, _MOST_ON_A_SHORT_LINK), 1)
+    return min(host.cpu_allowance(), _MOST_ON_A_SHORT_LINK)
 
 
 class Streams:
