@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import tensorway
-from support import eventually, held_by, listed, lose_list_notes, run
+from support import alone, eventually, held_by, listed, lose_list_notes, run
 from tensorway import Status
 
 KEYS = [f"k{number}" for number in range(300)]
@@ -121,6 +121,50 @@ def test_a_member_that_restarts_empty_still_stands_for_its_cluster(start_node, c
         node.stop()
     nodes[0].start()
     assert run("status", "--address", nodes[0].address).returncode == 0
+
+
+def restart_first_empty_and_alone(nodes):
+    for node in nodes:
+        node.stop()
+    shutil.rmtree(nodes[0].state_dir)
+    nodes[0].start()
+
+
+@pytest.mark.parametrize("restarts_again", [False, True])
+def test_what_is_written_to_a_member_that_is_back_empty_and_alone_is_not_undone(nodes, connect, restarts_again):
+    with connect(listed(nodes)) as cache:
+        put_all(cache, b"old")
+    restart_first_empty_and_alone(nodes)
+    with connect(nodes[0]) as cache:
+        put_all(cache, b"new")
+    if restarts_again:
+        nodes[0].stop()
+        nodes[0].start()
+    for node in nodes[1:]:
+        node.start()
+    assert seen(connect(listed(nodes))) == {b"new", None}
+
+
+def test_a_member_that_was_back_first_and_empty_finds_the_others_later(nodes, connect):
+    with connect(listed(nodes)) as cache:
+        put_all(cache, b"old")
+    lost = held_by(nodes[0], KEYS)
+    restart_first_empty_and_alone(nodes)
+    assert run("status", "--address", nodes[0].address).returncode == 0
+    for node in nodes[1:]:
+        node.start()
+    cache = connect(nodes[0])
+    assert cache.get(KEYS) == [None if key in lost else b"old" for key in KEYS]
+    put_all(cache, b"new")
+    assert seen(connect(nodes[1])) == {b"new"}
+
+
+def test_a_node_whose_list_has_gone_keeps_what_it_was_given_alone(nodes, connect):
+    connect(listed(nodes)).close()
+    restart_first_empty_and_alone(nodes)
+    with alone(nodes[0]) as cache:
+        put_all(cache, b"kept")
+    assert seen(connect(nodes[0])) == {b"kept"}
 
 
 @pytest.mark.parametrize("count", [1, 3])

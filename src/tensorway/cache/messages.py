@@ -127,6 +127,8 @@ class View(msgspec.Struct):
     is_drained: bool = False
     # If it has just adopted a list that moves keys, the seconds until every running client will have heard of that.
     settling: float = 0.0
+    # If it stands alone because it restarted empty while no other member answered: its last list, and its id there.
+    noted: tuple[MemberList, int] | None = None
 
 
 class AdoptRequest(msgspec.Struct, tag="adopt"):

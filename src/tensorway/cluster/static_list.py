@@ -69,12 +69,17 @@ def next_history(
     return [_numbered(members, number_of(last) + 1), *history][:depth]
 
 
+def alone_after(last: MemberList, witness: Witness) -> Sequence[MemberList]:
+    """The history of a node that goes on without that list's other members, so that their values cannot come back."""
+    return [_numbered([Member(witness.id, witness.address, witness.weight, process=witness.process)], last.number + 1)]
+
+
 def unbroken_since(history: Sequence[MemberList], node_id: int, revision: int, process: int) -> Sequence[MemberList]:
     """The lists back to that of a node's values. None of them, if the node has run without those values since."""
     revisions = [earlier.revision for earlier in history]
     if revision in revisions:
         since = history[: revisions.index(revision) + 1]
-    elif not revision and history[-1].number == 1:
+    elif not revision and (history[-1].number == 1 or len(history) == len(history[0].members) == 1):
         since = history  # Its values were stored before there was any agreement.
     else:
         return ()

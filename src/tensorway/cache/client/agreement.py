@@ -98,6 +98,22 @@ def agree(
     return Agreement(proposal, addresses, sorted(awaited - views.keys() - set(addresses.values())))
 
 
+def rejoin(members: Members, address: str, view: View, *, may_leave: bool) -> Sequence[MemberList]:
+    """The history for a node that stands alone, if that is only because the rest of its list was down at its start."""
+    if not view.noted:
+        return ()
+    last, node_id = view.noted
+    views = ask_views(members, [each.address for each in last.members if each.id != node_id], need_one=False)
+    histories = [each.history for each in views.values() if each.history and not _is_in_etcd(each)]
+    if with_it := [history for history in histories if history[0].find(node_id)]:
+        return static_list.newest(with_it)
+    was_removed = any(history[0].number > last.number for history in histories)
+    if was_removed or not may_leave:
+        return ()
+    [witness] = _identify(members, [address], {address: view}, last)
+    return static_list.alone_after(last, witness)
+
+
 def _unlisted(latest: MemberList, seeds: Sequence[str], views: dict[str, View]) -> list[str]:
     """The addresses of the members that are not among the seeds, in any spelling."""
     seen = {view.node_id for view in views.values() if is_static(view.revision)}

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from tensorway import forks
-from tensorway.cache.client.agreement import agree, ask_views
+from tensorway.cache.client.agreement import agree, ask_views, rejoin
 from tensorway.cache.client.fan_out import fan_out, in_background
 from tensorway.cache.client.members import MemberMap, Members, dial
 from tensorway.cache.client.node_client import NodeClient
@@ -206,6 +206,9 @@ class FromNodes:
             raise UnavailableError(
                 f"{' and '.join(one_of_each.values())} are in different clusters. List the members of only one."
             )
+        if len(self._seeds) == 1 and not self._history:
+            seed = self._seeds[0]
+            self._history = rejoin(members, seed, views[seed], may_leave=may_remove and not self._scope)
         if in_etcd:
             self._awaited = ()
             members.adopt(max(in_etcd.values(), key=lambda member_list: member_list.number))

@@ -33,6 +33,7 @@ class Ownership:
         self._history: Sequence[MemberList] = ()  # of a static list
         self._adopting = threading.Lock()
         self._note: Callable[[AdoptRequest], None] | None = None  # unless the node is in etcd
+        self._noted: tuple[MemberList, int] | None = None
         self._settled_at = 0.0
         self._refused_revision = 0
         self.member_list: MemberList | None = None
@@ -59,6 +60,8 @@ class Ownership:
             self._store.membership = (node_id, 0)
             if not self._history:
                 self._store.serve_revision(STATIC)
+                if noted and len(noted.history[0].members) > 1:
+                    self._noted = noted.history[0], noted.node_id
 
     def view(self, revision: int = 0) -> View:
         with self._changed:
@@ -66,7 +69,8 @@ class Ownership:
             node_id, stored = self.terms()
             is_known = self._is_served and stored == revision
             settling = max(self._settled_at - time.monotonic(), 0.0)
-            return View(node_id, stored, self._is_served, () if is_known else history, self.is_drained, settling)
+            noted = None if history else self._noted
+            return View(node_id, stored, self._is_served, () if is_known else history, self.is_drained, settling, noted)
 
     def adopt(self, request: AdoptRequest, scope: Scope | None) -> View | bool:
         with self._adopting:
