@@ -312,6 +312,7 @@ def test_a_client_of_a_member_follows_nodes_that_start_on_a_restored_etcd(etcd, 
 
 def test_a_member_that_moves_to_another_cluster_takes_no_clients_along(etcd, join, connect):
     staying, moving = join(), join("--keep-memory")
+    eventually(lambda: len(connect(staying).stats()["members"]) == 2)
     direct = connect(staying, timeout=2)
     put_all(direct, b"old")
     key = held_by(staying)[0]

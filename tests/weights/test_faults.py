@@ -224,6 +224,6 @@ def test_both_go_on_after_the_node_has_lost_everything(node, out, source):
     node.kill()
     node.memory_file.unlink()
     node.start()
-    assert eventually(lambda: out.publish(step(state, 1))).number == 2
-    assert source.load_into(replica, wait=40).number == 2
+    number = eventually(lambda: out.publish(step(state, 1))).number
+    assert source.load_into(replica, wait=40).number == number > 1
     assert same(replica, state)

@@ -110,6 +110,7 @@ def rejoin(members: Members, address: str, view: View, *, may_leave: bool) -> Se
     was_removed = any(history[0].number > last.number for history in histories)
     if was_removed or not may_leave:
         return ()
+    log.warning("No other member of the last list of %s answers as one, so it goes on without them.", address)
     [witness] = _identify(members, [address], {address: view}, last)
     return static_list.alone_after(last, witness)
 

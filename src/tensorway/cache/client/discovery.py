@@ -204,7 +204,8 @@ class FromNodes:
         in_etcd = {seed: view.history[0] for seed, view in views.items() if view.history and view.history[0].cluster}
         if len(one_of_each := {each.cluster: seed for seed, each in in_etcd.items()}) > 1:
             raise UnavailableError(
-                f"{' and '.join(one_of_each.values())} are in different clusters. List the members of only one."
+                f"{' and '.join(one_of_each.values())} are in different clusters. List the members of only one, "
+                "or try again if etcd has just lost its data."
             )
         if len(self._seeds) == 1 and not self._history:
             seed = self._seeds[0]
