@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from datetime import datetime, time
 from typing import Any
 
-from tensorway.runs.ingest.secrets import names_a_credential
 from tensorway.runs.schema import RUNS, Row, Run, TableSchema
+from tensorway.runs.secrets import names_a_credential
 
 LABELS = ("Name", "Tags", "Group", "Description", "Updated")
 """Beside the notes, the columns of Weights & Biases that can change after a run has ended."""

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 from tensorway.runs import metrics
 from tensorway.runs.context import current_user
 from tensorway.runs.errors import InvalidRowError
-from tensorway.runs.ingest.secrets import names_a_credential
 from tensorway.runs.names import KEYWORD_OF
 from tensorway.runs.schema import RUNS, Row, Run, TableSchema, table_of
+from tensorway.runs.secrets import names_a_credential
 from tensorway.runs.text import plain
 from tensorway.units import MIB, format_size
 

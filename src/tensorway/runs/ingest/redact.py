@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from tensorway.runs.ingest.secrets import MIN_KEY_CHARACTERS, Name, classify, is_secret, is_words
+from tensorway.runs.secrets import MIN_KEY_CHARACTERS, Name, classify, is_secret, is_words
 
 MARK = "[redacted]"
 

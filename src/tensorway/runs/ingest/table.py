@@ -11,11 +11,11 @@ from typing import Any
 from tensorway.runs.identity import LABELS
 from tensorway.runs.ingest import cells
 from tensorway.runs.ingest.parsed import ReadOptions
-from tensorway.runs.ingest.secrets import names_a_credential
 from tensorway.runs.ingest.source import MAX_ROWS, MAX_VALUES, Source
 from tensorway.runs.metrics import COLUMNS
 from tensorway.runs.names import METRIC_PREFIX, column_called
 from tensorway.runs.schema import RUNS
+from tensorway.runs.secrets import names_a_credential
 
 ABSENT = frozenset(["", "-", "--", "\u2013", "\u2014", "n/a", "#n/a", "na", "null", "none"])
 UNITS_OF = {
