@@ -1,11 +1,10 @@
 """Whether a process on this host has a file open for writing."""
 
-# ruff: noqa: PTH115, PTH116, PTH208, since pathlib takes no bytes
+# ruff: noqa: PTH115, PTH116, since pathlib takes no bytes
 
 import contextlib
 import fcntl
 import functools
-import itertools
 import os
 import signal
 import stat
@@ -45,8 +44,7 @@ class Writers:
 
     def overwritten_in(self, roots: places.Roots) -> Iterator[bytes]:
         """The paths in a tree of the files that have a writer who does not only append."""
-        self._scan()
-        for link, real in itertools.chain.from_iterable(self._open.values()):
+        for link, real in _open_for_writing():
             for path in places.paths_in(roots, real):
                 with contextlib.suppress(OSError):
                     if stat.S_ISREG(os.lstat(real).st_mode) and not _flags(link) & os.O_APPEND:
@@ -67,14 +65,20 @@ class Writers:
 
     def _scan(self) -> None:
         self._scanned_ns, self._open = time.monotonic_ns(), {}
-        for process in Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError):
-                for number in os.listdir(links := bytes(process / "fd")):
-                    with contextlib.suppress(OSError):
-                        # The link's own mode tells how the file was opened.
-                        if os.lstat(link := links + b"/" + number).st_mode & stat.S_IWUSR:
-                            path = os.readlink(link)
-                            self._open.setdefault(path.rpartition(b"/")[2], []).append((link, path))
+        for link, path in _open_for_writing():
+            self._open.setdefault(path.rpartition(b"/")[2], []).append((link, path))
+
+
+def _open_for_writing() -> Iterator[tuple[bytes, bytes]]:
+    """Each link in /proc, and its file's path. One at a time, since a busy host has very many descriptors."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError), os.scandir(bytes(process / "fd")) as links:
+            for link in links:
+                with contextlib.suppress(OSError):
+                    # The link's own mode tells how the file was opened. Sockets and pipes have no path.
+                    is_writable = link.stat(follow_symlinks=False).st_mode & stat.S_IWUSR
+                    if is_writable and (path := os.readlink(link)).startswith(b"/"):
+                        yield link.path, path
 
 
 def _flags(link: bytes) -> int:
