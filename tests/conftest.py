@@ -100,6 +100,12 @@ def cache(node, transport):
 
 
 @pytest.fixture
+def one_stream(monkeypatch):
+    """For a test that holds up a large transfer at a chosen byte, however many cores this host has."""
+    monkeypatch.setattr("tensorway.cache.client.streams.count_for", lambda fd: 1)
+
+
+@pytest.fixture
 def one_thread(monkeypatch):
     """Torch's own threads spin, which on a busy machine makes small tensors slow."""
     import torch

@@ -98,6 +98,7 @@ def test_a_put_that_a_stalled_writer_leaves_no_room_for_evicts_nothing(node, con
         assert present(cache, keys) == keys
 
 
+@pytest.mark.usefixtures("one_stream")
 def test_a_remote_writer_cut_off_in_mid_put_gives_its_space_back(node, cache):
     page = bytes(2 * MIB) + b"marker" + bytes(2 * MIB)
     with concurrent.futures.ThreadPoolExecutor() as pool:

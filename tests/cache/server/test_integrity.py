@@ -178,6 +178,7 @@ def test_a_reader_stopped_past_its_lease_gets_no_reused_memory(start_node, conne
     assert cache.stats()["checksum_failures"] == 0
 
 
+@pytest.mark.usefixtures("one_stream")
 def test_a_slow_remote_reader_of_a_busy_key_gets_it_whole(start_node):
     node = start_node(memory="96MiB")
     size, writer = 24 * MIB, tensorway.connect(node.address, timeout=20)

@@ -123,6 +123,7 @@ def test_the_timeout_is_time_without_progress(node):
         assert cache.get(["k"]) == [page]
 
 
+@pytest.mark.usefixtures("one_stream")
 def test_a_trickle_in_the_middle_of_a_large_value_is_progress(node):
     """The receiver of a large value asks to be woken only by far more than arrives here within its timeout."""
     page, chunks = value("slow", 16 * MIB), itertools.count()
@@ -140,6 +141,7 @@ def test_a_trickle_in_the_middle_of_a_large_value_is_progress(node):
         assert cache.get(["k"]) == [page]
 
 
+@pytest.mark.usefixtures("one_stream")
 def test_a_large_put_over_tcp_is_sent_whole_before_any_reply(node):
     keys, values = [f"key{number}" for number in range(12)], [value(number, MIB) for number in range(12)]
     with Proxy(node) as proxy, tensorway.connect(proxy.address, transport="tcp", timeout=20) as cache:
