@@ -39,10 +39,15 @@ def test_delete_spares_what_a_target_that_ignores_case_spells_otherwise(source, 
 def test_a_folder_of_names_that_all_changed_case_is_not_listed_once_for_each(source, target, monkeypatch):
     make(source, {f"img-{number}": "" for number in range(50)})
     make(target, {f"IMG-{number}": "" for number in range(50)})
-    scandir, scans = os.scandir, []
-    monkeypatch.setattr(os, "scandir", lambda folder: scans.append(folder) or scandir(folder))
+    scandir, listed = os.scandir, []
+
+    def note_listing(folder):
+        listed.append(Path(f"/proc/self/fd/{folder}" if isinstance(folder, int) else os.fsdecode(folder)).resolve())
+        return scandir(folder)
+
+    monkeypatch.setattr(os, "scandir", note_listing)
     assert sync_dir(source, target, delete=True, fsync=False)["files_deleted"] == 50
-    assert len(scans) < 20
+    assert 0 < listed.count(target.resolve()) < 10
 
 
 @pytest.mark.parametrize("twin", ["Name", "NAME/inner"])
