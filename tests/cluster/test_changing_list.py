@@ -159,6 +159,20 @@ def test_a_member_that_was_back_first_and_empty_finds_the_others_later(nodes, co
     assert seen(connect(nodes[1])) == {b"new"}
 
 
+def test_a_removed_member_that_is_used_alone_costs_its_old_list_no_key(nodes, connect):
+    removed, *staying = nodes
+    connect(listed(nodes)).close()
+    removed.stop()
+    with connect(listed(staying)) as cache:
+        put_all(cache, b"theirs")
+    shutil.rmtree(removed.state_dir)
+    removed.start()
+    with connect(removed) as cache:
+        put_all(cache, b"its own")
+        assert (seen(cache), seen(connect(listed(staying)))) == ({b"its own"}, {b"theirs"})
+    assert seen(connect(listed(nodes))) == {b"theirs", None}
+
+
 def test_a_node_whose_list_has_gone_keeps_what_it_was_given_alone(nodes, connect):
     connect(listed(nodes)).close()
     restart_first_empty_and_alone(nodes)
