@@ -10,9 +10,23 @@ from vllm_process import EngineError
 from tensorway import weights
 
 PROMPTS = [prompt("live weights", 5 * BLOCK + 3)]
-
-
 PLUGIN = {"weight_transfer_config": {"backend": "tensorway"}}
+# Between the first rank's choice and the load, where no outside process could time it.
+REUSE_THE_NUMBER = """
+import safetensors.torch
+from tensorway import weights
+from tensorway.weights import catalog
+
+def choose(*arguments, usual=weights.Subscriber._snapshot):
+    weights.Subscriber._snapshot = usual
+    chosen = usual(*arguments)
+    catalog.remove("policy", address)
+    with weights.Publisher("policy", address) as out:
+        assert out.publish(safetensors.torch.load_file(file)).number == chosen.manifest.number
+    return chosen
+
+weights.Subscriber._snapshot = choose
+"""
 
 
 @pytest.fixture(scope="module")
@@ -66,3 +80,16 @@ def test_an_engine_that_started_from_files_takes_a_version_and_outlives_a_bad_up
     assert_same(engine.generate(PROMPTS), versions[0][1])
     update(engine, version=1)
     assert_same(engine.generate(PROMPTS), versions[1][1])
+
+
+def test_other_weights_under_the_chosen_number_are_refused_before_anything_changes(start, node, tiny, versions):
+    engine, source = start(address=None, **PLUGIN), {"name": "policy", "address": node.address}
+    with weights.Publisher("policy", node.address) as out:
+        out.publish(versions[1][0])
+    names = {"address": node.address, "file": f"{tiny('llama', 2)}/model.safetensors"}
+    engine.run(f"exec({REUSE_THE_NUMBER!r}, {names!r})")
+    with pytest.raises(EngineError, match="replaced meanwhile"):
+        update(engine, **source)
+    assert_same(engine.generate(PROMPTS), versions[0][1])
+    update(engine, **source)
+    assert_same(engine.generate(PROMPTS), versions[2][1])

@@ -195,6 +195,19 @@ def test_another_image_never_hits(start, tmp_path):
     assert "not hashing" in engine.warnings()[0]
 
 
+def test_images_that_vllm_keeps_in_shared_memory_are_not_confused(start, tmp_path):
+    model = save_blip(tmp_path / "blip")
+    shared = {"skip_tokenizer_init": False, "mm_processor_cache_type": "shm", "mm_processor_cache_gb": 0.25}
+    # Each engine's first image lies at the same address.
+    answers = []
+    for colour in ("red", "blue"):
+        with start(model, distributed_executor_backend="mp", **shared) as engine:
+            answers.append(engine.generate(CAPTION, image=colour, multi_modal_uuids={"image": ["photo"]}))
+            assert "keeps them from its scheduler" in engine.warnings()[0]
+    assert cached(answers[1]) == [0]
+    assert_differs(*answers)
+
+
 @pytest.mark.parametrize(
     ("colour", "fields", "processing"),
     [("blue", {"multi_modal_uuids": {"image": ["photo"]}}, {}), ("red", {}, {"image_mean": [1, 0, 1]})],

@@ -29,6 +29,15 @@ class Picky(BaseModelLoader):
         folder = self.load_config.model_loader_extra_config["folder"]
         model.load_weights(safetensors.torch.load_file(f"{folder}/model.safetensors").items())
 """
+# As trainers do, whose requests bring tensors of their own. Here those are the tensors of another folder.
+TRAINERS_REQUEST = """
+import vllm.lora.request as requests
+from vllm.lora.lora_model import LoRAModel
+
+requests.LoRARequest = type("TensorRequest", (requests.LoRARequest,), {})
+read = LoRAModel.from_local_checkpoint
+LoRAModel.from_local_checkpoint = lambda path, *arguments, **options: read(folder, *arguments, **options)
+"""
 # As some quantization libraries do.
 HIDE_A_MATRIX = """
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod as Method
@@ -352,3 +361,15 @@ def test_an_adapter_that_a_worker_loads_by_itself_spoils_no_kv(start, tmp_path, 
     expected = start(address=None, **settings).generate(PROMPTS, lora=lora)
     assert_differs(engine.generate(PROMPTS, lora=lora), expected)
     check(start(**settings), PROMPTS, expected, hit=False, lora=lora)
+
+
+def test_a_trainers_own_kind_of_adapter_request_does_not_go_by_its_path(start, tmp_path):
+    settings, lora = {"enable_lora": True, "dtype": "bfloat16"}, ["adapter", 1, write_adapter(tmp_path / "adapter", 1)]
+    trained = write_adapter(tmp_path / "trained", seed=2)
+    trainer, other, plain = start(**settings), start(**settings), start(address=None, **settings)
+    trainer.run(f"exec({TRAINERS_REQUEST!r}, dict(folder={trained!r}))")
+    expected, of_trained = (plain.generate(PROMPTS, lora=each) for each in (lora, ["trained", 2, trained]))
+    assert_differs(of_trained, expected)
+    for hit in (False, True):
+        check(trainer, PROMPTS, of_trained, hit=False, lora=lora)
+        check(other, PROMPTS, expected, hit=hit, lora=lora)
