@@ -83,3 +83,12 @@ def test_bwlimit_needs_only_the_source_to_be_new(old_node, source, target):
         sync_dir(old_node.at(source), target, bwlimit="24MiB")
     assert not target.exists()
     assert sync_dir(source, old_node.at(target), bwlimit="24MiB", fsync=False)["seconds"] > 0.45
+
+
+@pytest.mark.parametrize("old", ["source", "target"])
+def test_a_dry_run_names_the_changes_whichever_end_is_old(old, old_node, source, target):
+    before = snapshot(make(target, {"large": "old", "extra": "e"}))
+    ends = (old_node.at(source), target) if old == "source" else (source, old_node.at(target))
+    [report] = sync_dir(*ends, delete=True, dry_run=True)["targets"]
+    assert (report["would_send"], report["would_delete"]) == (["d/small", "large", "link"], ["extra"])
+    assert snapshot(target) == before

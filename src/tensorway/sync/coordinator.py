@@ -111,8 +111,8 @@ def run(
     states = [_TargetState(location) for location in targets]
     if options.max_bytes is not None:
         # So that too much is refused before anything changes.
-        trial = _Rounds(source, states, msgspec.structs.replace(options, dry_run=True), Heartbeat(), start_source)
-        trial.run()
+        sizes_only = msgspec.structs.replace(options, dry_run=True, opens_files=False)
+        _Rounds(source, states, sizes_only, Heartbeat(), start_source).run()
         from tensorway.sync.receive.receiver import too_large
 
         for state in states:
@@ -250,6 +250,9 @@ class _Rounds:
             raise SyncError(
                 f"{self._location} is served by an older Tensorway, which has no --bwlimit. Upgrade it there."
             )
+        if messages.CHECKS_WRITERS not in answer.capabilities:
+            # The first release would send each small file that a dry run asks about.
+            self._options = msgspec.structs.replace(self._options, opens_files=False)
         connection.progress = self._progress
         return connection, answer
 

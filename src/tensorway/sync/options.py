@@ -40,6 +40,7 @@ def make_options(
         timeout=_seconds(timeout),
         bytes_per_second=None if bwlimit is None else _rate(bwlimit),
         streams=None if streams is None else _streams(streams),
+        opens_files=bool(switches.get("dry_run")),
         **{name: bool(on) for name, on in switches.items()},
     )
 

@@ -73,6 +73,44 @@ def test_an_open_file_replaces_nothing_but_its_own_start(source, target, monkeyp
     assert snapshot(target) == before
 
 
+@pytest.mark.parametrize(
+    ("old", "ok"),
+    [
+        (None, True),
+        ({}, True),
+        ({"d/open": ""}, True),
+        ({"d/open": "ha"}, True),
+        ({"d/open": "who"}, False),
+        ({"d/open": "half and more"}, False),
+        ({"d/open": Path("other")}, False),
+        ({"d/open/w": "w"}, False),
+        ({"d": "a file"}, False),
+        ({"d": Path()}, False),
+    ],
+    ids=str,
+)
+def test_a_dry_run_says_of_an_open_file_what_the_sync_will(sync, source, target, old, ok):
+    def outcome(**options):
+        try:
+            report = sync(delete=True, **options)
+        except SyncError as error:
+            report = error.report
+        return report["ok"], report["open_for_writing"], report["files_sent"], report["targets"][0]["error"]
+
+    before = {} if old is None else snapshot(make(target, old))
+    with being_written(source / "d/open", b"half", "ab"):
+        predicted = outcome(dry_run=True)
+        assert (snapshot(target), predicted[:2]) == (before, (ok, ["d/open"]))
+        assert outcome() == predicted
+
+
+def test_what_is_new_arrives_beside_an_open_file_under_max_size_too(source, target):
+    make(target, {"last.pt": "whole"})
+    with being_written(make(source, {"new": "n"}) / "last.pt", b"half"), pytest.raises(SyncError, match="is open"):
+        sync_dir(source, target, max_size="1MiB", fsync=False)
+    assert [(target / name).read_text() for name in ("last.pt", "new")] == ["whole", "n"]
+
+
 @pytest.mark.parametrize("name", ["step_{}/model.pt", "epoch={}-loss=0.{}.ckpt"])
 def test_delete_keeps_the_last_checkpoint_while_the_next_is_being_written(source, target, name):
     old, new = name.format(9, 75), name.format(10, 5)

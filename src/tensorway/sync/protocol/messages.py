@@ -62,6 +62,7 @@ class Options(Struct, kw_only=True):
     progress: bool = False
     bytes_per_second: Annotated[int, Meta(ge=MIN_RATE)] | None = None
     streams: Annotated[int, Meta(ge=1, le=MAX_STREAMS)] | None = None
+    opens_files: bool = False  # in a dry run: to find those that have a writer, or cannot be read
 
 
 class Hop(Struct):
@@ -177,6 +178,7 @@ class Wants(Message):
     indexes: list[int] = []
     ask: list[int] = []  # those for which the target may hold a basis
     digests: dict[int, bytes] = {}  # those that are wanted only if their content is not this
+    old_sizes: dict[int, Size] = {}  # in a dry run, of the files that would be replaced
 
 
 class SmallFiles(Message):
@@ -206,6 +208,7 @@ class Begin(Message):
     ask: bool = False
     listing: int = 0
     has_writer: bool = False  # it may be half written, so it may replace a copy only by adding to its end
+    start_digest: bytes = b""  # in a dry run, if it has a writer: of as many bytes as its entry in Wants.old_sizes
 
 
 class Basis(Message):

@@ -5,6 +5,7 @@ import itertools
 import os
 import stat
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
@@ -192,7 +193,7 @@ class _Receiver:
             else:
                 self._consider(folder, index, entry, found, wants)
         self._outcome.files += files
-        if self._options.dry_run:
+        if self._options.dry_run and not self._options.opens_files:
             for index in wants.indexes:
                 if index not in wants.digests:
                     self._would_send(folder, entries[index].name, entries[index].size)
@@ -225,6 +226,8 @@ class _Receiver:
                     with closing(os.open(entry.name, folders.READ, dir_fd=self._tree.folder(folder))) as fd:
                         wants.digests[index] = blocks.file_digest(fd, entry.size, self._connection.check_alive)
         wants.indexes.append(index)
+        if found and is_file and self._options.dry_run:
+            wants.old_sizes[index] = found.st_size
         if entry.size <= SMALL_BYTES or self._options.dry_run:
             return
         if is_file or folders.look(self._target.work, partial_name(path)) or self._reuse.may_help(entry):
@@ -298,8 +301,11 @@ class _Receiver:
         folder, name = pending.listing.folder, pending.listing.entries[begin.index].name
         path = self._tree.at = join(folder, name)
         if self._options.dry_run:
-            # The checksums differ. In a dry run the content does not follow.
-            self._would_send(folder, name, begin.size)
+            # The content does not follow.
+            if begin.has_writer and self._options.opens_files and not self._would_only_add(folder, name, begin):
+                self._refuse(path)
+            else:
+                self._would_send(folder, name, begin.size)
             self._settle(begin.listing, {begin.index: None})
             return
         if len(self._open) == messages.MAX_OPEN_FILES or path in [file.path for file in self._open.values()]:
@@ -343,11 +349,8 @@ class _Receiver:
             partial.complete()
             if begin.has_writer:
                 pending.with_writer.add(begin.index)
-                if not self._only_adds(folder, name, partial):
-                    self._refusal = self._refusal or (
-                        f"{printable(path)} is open for writing at the source, and may be half written, so its copy "
-                        "was kept. Run the sync again once it is closed, --exclude it, or move that copy away."
-                    )
+                if not self._only_adds(folder, name, partial.starts_with):
+                    self._refuse(path)
                     self._settle(begin.listing, {begin.index: None})
                     return
             folders.stamp(partial.fd, begin.mode & FILE_MODE, begin.mtime_ns)
@@ -355,14 +358,33 @@ class _Receiver:
             self._outcome.files_sent += 1
             self._settle(begin.listing, {begin.index: Entry(name, begin.mode, begin.size, begin.mtime_ns)})
 
-    def _only_adds(self, folder: bytes, name: bytes, partial: Partial) -> bool:
+    def _refuse(self, path: bytes) -> None:
+        self._refusal = self._refusal or (
+            f"{printable(path)} is open for writing at the source, and may be half written, so its copy "
+            "was kept. Run the sync again once it is closed, --exclude it, or move that copy away."
+        )
+
+    def _only_adds(self, folder: bytes, name: bytes, starts_with: Callable[[int], bool]) -> bool:
         """Whether nothing that the target has under this name would be lost."""
         if self._tree.is_new(folder, name):
             return True
         if (fd := self._tree.open_old(folder, name)) is None:
             return False
         with closing(fd):
-            return partial.starts_with(fd)
+            return starts_with(fd)
+
+    def _would_only_add(self, folder: bytes, name: bytes, begin: Begin) -> bool:
+        def starts_with(fd: int) -> bool:
+            size, check = os.fstat(fd).st_size, self._connection.check_alive
+            return size <= begin.size and blocks.file_digest(fd, size, check) == begin.start_digest
+
+        # A dry run has made no folders.
+        try:
+            return self._target.root < 0 or self._only_adds(folder, name, starts_with)
+        except FileNotFoundError:
+            return True
+        except NotADirectoryError:
+            return False
 
     def _would_send(self, folder: bytes, name: bytes, size: int) -> None:
         self._outcome.files_sent += 1

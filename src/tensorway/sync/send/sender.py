@@ -191,7 +191,8 @@ class _Sender(Generic[Batch]):
             if data is None:
                 self._send_small(number)
                 done_bytes -= (size := entries[index].size)
-                self._start(self._send_file(number, batch, index, index in ask, digest), number, size)
+                steps = self._send_file(number, batch, index, index in ask, digest, wants.old_sizes.get(index))
+                self._start(steps, number, size)
                 continue
             if digest and digest == xxh3_128_digest(data):
                 self._connection.post(messages.Same(index, number))
@@ -226,7 +227,9 @@ class _Sender(Generic[Batch]):
                 return
         self._progress.done_bytes += size
 
-    def _send_file(self, listing: int, batch: Batch, index: int, ask: bool, digest: bytes | None) -> _Steps:
+    def _send_file(
+        self, listing: int, batch: Batch, index: int, ask: bool, digest: bytes | None, old_size: int | None
+    ) -> _Steps:
         entry, connection = batch.listing.entries[index], self._connection
         for file in self._files.attempts(batch, index):
             number, alike = None, 0
@@ -239,6 +242,8 @@ class _Sender(Generic[Batch]):
                     self._files.refused(batch, index)
                     break
                 begin = msgspec.structs.replace(file.begin, ask=ask, listing=listing)
+                if begin.has_writer and old_size is not None and old_size <= begin.size:
+                    begin.start_digest = blocks.file_digest(file.fd, old_size, connection.check)
                 number = next(self._begun)
                 if ask and not self._dry_run:
                     basis, alike = self._ask(begin, messages.Basis), begin.size
