@@ -70,10 +70,10 @@ def test_a_prompt_with_embeddings_among_its_tokens_is_not_cut_short(start):
 
 def test_each_sample_of_one_prompt_is_cut_short(start):
     prefiller, tokens = start("qwen3-next"), prompt("samples", 9)
-    # Requests that are added together share one dict of parameters, as the samples of one prompt do.
-    names = prefiller.add([tokens, tokens], tokens=1, transfer=ASK)
+    sampling = f"__import__('vllm').SamplingParams(n=2, max_tokens=1, extra_args={{'kv_transfer_params': {ASK}}})"
+    prefiller.run(f"server.engine.add_request('two', {{'prompt_token_ids': {tokens}}}, {sampling})")
     assert prefiller.run("[each.num_prompt_tokens for each in server.scheduler.requests.values()]") == [8, 8]
-    assert [each["reason"] for each in prefiller.finish(names)] == ["length"] * 2
+    assert prefiller.finish(["two"])[0]["reason"] == "length"
 
 
 def test_one_rank_hands_over_to_two(start):
