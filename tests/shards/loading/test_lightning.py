@@ -1,3 +1,5 @@
+import contextlib
+import datetime
 import itertools
 import pickle
 import subprocess
@@ -123,6 +125,80 @@ def test_a_resumed_run_resumes_again(folder, tmp_path, when, resumes):
         trained += batches[: step - len(trained)]
         batches, saved = fit(size, saved / f"step={step}.ckpt")
     assert labels(trained + batches) == epochs(folder, 3)
+
+
+class Accumulating(Model):
+    """Each sample has a weight, which counts the optimizer's steps on it. `end` comes after so many batches."""
+
+    def __init__(self, end=None, batches=None):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(53))
+        self.end, self.batches, self.steps = end, batches, []
+
+    def training_step(self, batch):
+        if self.end == "exception" and len(self.trained) == self.batches:
+            self.end = None
+            raise Crash
+        self.trained.append(batch)
+        if self.end == "stop" and len(self.trained) == self.batches:
+            self.trainer.should_stop = True
+        batch = batch[0] if isinstance(batch, list) else batch
+        return -self.weight[batch["cls"]].sum() * self.trainer.accumulate_grad_batches
+
+    def validation_step(self, batch):
+        if self.end == "validation" and len(self.trained) == self.batches:
+            raise Crash
+
+    def on_before_optimizer_step(self, optimizer):
+        self.steps.append(self.weight.grad.nonzero().flatten().tolist())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1)
+
+
+@pytest.mark.parametrize(
+    ("way", "loaders"), [("validated", 1), ("time", 1), ("exception", 1), ("validation", 1), ("stop", 1), ("time", 2)]
+)
+def test_a_checkpoint_amid_accumulation_loses_no_gradient(folder, tmp_path, way, loaders):
+    def fit(model, *callbacks, size=8, path=None):
+        train = [Loader(data, size, shuffle=True) for _ in range(loaders)]
+        running = trainer(*callbacks, max_epochs=2, accumulate_grad_batches=3, val_check_interval=1)
+        running.fit(model, train[0] if loaders == 1 else train, Loader(data, 53), ckpt_path=path)
+        assert model.weight.round().tolist() == [2] * 53 or model.end
+        return model
+
+    data = Dataset(folder)
+    unbroken = fit(Accumulating())
+    # An epoch has 7 batches, and the optimizer steps after 3, 6 and 7 of them.
+    for batches, steps in [(2, 0), (4, 1), (8, 3)]:
+        saver = {
+            "validated": ModelCheckpoint(tmp_path, str(batches), save_on_train_epoch_end=False),
+            "time": ModelCheckpoint(tmp_path, str(batches), train_time_interval=datetime.timedelta(0)),
+            "stop": ModelCheckpoint(tmp_path, str(batches), save_on_train_epoch_end=True),
+        }.get(way, OnExceptionCheckpoint(tmp_path, str(batches)))
+        if isinstance(saver, ModelCheckpoint):
+            # Of its chances to save, it is to take the one after this batch.
+            saver._should_skip_saving_checkpoint = lambda each, last=batches: each.fit_loop.total_batch_idx != last - 1
+        with contextlib.suppress(Crash):
+            fit(Accumulating(way, batches), saver)
+        path = tmp_path / f"{batches}.ckpt"
+        assert fit(Accumulating(), path=path).steps == unbroken.steps[steps:], batches
+        if loaders == 1:
+            fit(Accumulating(), size=20, path=path)
+
+
+@pytest.mark.parametrize("end", ["exception", "stop"])
+@pytest.mark.parametrize("batches", [2, 4, 8])
+def test_a_trainer_that_ended_amid_accumulation_goes_on_and_saves_without_a_loss(folder, tmp_path, end, batches):
+    options = {"max_epochs": 2, "accumulate_grad_batches": 3}
+    running, model, module = trainer(**options), Accumulating(end, batches), DataModule(folder, batch_size=8)
+    with contextlib.suppress(Crash):
+        running.fit(model, module)
+    running.save_checkpoint(tmp_path / "x.ckpt")
+    running.should_stop = False
+    running.fit(model, module)
+    trainer(**options).fit(resumed := Accumulating(), DataModule(folder, batch_size=8), ckpt_path=tmp_path / "x.ckpt")
+    assert model.weight.round().tolist() == resumed.weight.round().tolist() == [2] * 53
 
 
 def test_a_loader_serves_on_after_a_resume_that_had_nothing_left_to_do(folder, tmp_path):

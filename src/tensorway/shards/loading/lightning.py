@@ -1,8 +1,9 @@
 """A loader under Lightning's Trainer and Fabric. Lightning is not imported until it asks for the callback.
 
 A Trainer ends an epoch by its own count of batches, which is wrong for another global batch size. It counts an epoch
-as done when max_steps or a callback stops it half-way, and it saves a batch as delivered before it is trained on.
-Each would lose samples, so every Trainer gets a callback that mends this, through an entry point of this package.
+as done when max_steps or a callback stops it half-way, and it saves a batch as delivered before it is trained on,
+or while its gradient, which no checkpoint holds, waits for the optimizer. Each would lose samples, so every Trainer
+gets a callback that mends this, through an entry point of this package.
 """
 
 import functools
@@ -18,11 +19,29 @@ _CHECKPOINT_KEY = "tensorway_loaders"
 _HAS_OTHERS_KEY = "tensorway_has_other_loaders"
 
 
+class _Counts(NamedTuple):
+    """A trainer's epoch, and its finished batches in that epoch and in all."""
+
+    epoch: int
+    current: int
+    total: int
+
+
+class _Trained(NamedTuple):
+    """The trainer's count of finished batches, and the loaders' states after the last that is in the weights."""
+
+    finished: int
+    states: list[dict[str, Any]]
+    # The counts that go with those states, while later batches are only in the accumulated gradient.
+    rewind_to: _Counts | None = None
+
+
 class _Resume(NamedTuple):
     """The states of the training loaders, from a checkpoint or from where the same trainer last stopped."""
 
     states: list[dict[str, Any]]
     is_checkpoint: bool
+    rewind_to: _Counts | None = None
 
 
 _trainers: weakref.WeakKeyDictionary[Any, _Resume | None] = weakref.WeakKeyDictionary()
@@ -67,8 +86,7 @@ class Hooks:
 
     def __init__(self, package: str) -> None:
         self._package = package
-        # The trainer's count of finished batches, and the loaders' states before it fetched another.
-        self._trained: tuple[int, list[dict[str, Any]]] | None = None
+        self._trained: _Trained | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return callback, (self._package,)
@@ -76,13 +94,16 @@ class Hooks:
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         if (resume := _trainers.setdefault(trainer, None)) and stage == "fit":
             counters = trainer.fit_loop.state_dict()
+            _rewind(counters, resume.rewind_to)
             _reopen(counters, resume.states, has_others=_has_others(trainer))
             trainer.fit_loop.load_state_dict(counters)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        resume = _trainers.get(trainer)
-        if states := resume.states if resume else self._trained_states(trainer):
-            checkpoint[_CHECKPOINT_KEY], checkpoint[_HAS_OTHERS_KEY] = states, _has_others(trainer)
+        point = _trainers.get(trainer) or self._trained_now(trainer)
+        if point.states:
+            checkpoint[_CHECKPOINT_KEY], checkpoint[_HAS_OTHERS_KEY] = point.states, _has_others(trainer)
+            if counters := checkpoint.get("loops", {}).get("fit_loop"):
+                _rewind(counters, point.rewind_to)
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit" or not (counters := checkpoint.get("loops", {}).get("fit_loop")):
@@ -104,11 +125,11 @@ class Hooks:
         self._note(trainer)
 
     def on_train_batch_end(self, trainer: Any, *arguments: Any, **options: Any) -> None:
-        self._note(trainer)
+        self._trained = self._trained_now(trainer)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        if not _trainers.get(trainer) and (states := self._trained_states(trainer)):
-            _trainers[trainer] = _Resume(states, is_checkpoint=False)
+        if not _trainers.get(trainer) and (trained := self._trained_now(trainer)).states:
+            _trainers[trainer] = _Resume(trained.states, is_checkpoint=False, rewind_to=trained.rewind_to)
         self._trained = None
         for planner in _planners(trainer):
             planner.cursor.trainer_epoch, planner.cursor.sits_out = None, False
@@ -117,13 +138,19 @@ class Hooks:
         self.on_train_end(trainer, module)
 
     def _note(self, trainer: Any) -> None:
-        self._trained = _finished_batches(trainer), _states(trainer)
+        self._trained = _Trained(_finished_batches(trainer), _states(trainer))
 
-    def _trained_states(self, trainer: Any) -> list[dict[str, Any]]:
+    def _trained_now(self, trainer: Any) -> _Trained:
         """Without a batch that is yet to be trained on, as when an exception or a signal causes a checkpoint."""
-        return (
-            self._trained[1] if self._trained and self._trained[0] == _finished_batches(trainer) else _states(trainer)
-        )
+        last, finished, fit_loop = self._trained, _finished_batches(trainer), trainer.fit_loop
+        if last and last.finished == finished:
+            return last
+        loop = fit_loop.epoch_loop
+        if not last or loop._accumulated_batches_reached() or loop._num_ready_batches_reached():
+            return _Trained(finished, _states(trainer))
+        before = loop.batch_progress.current.processed - (finished - last.finished)
+        counts = last.rewind_to or _Counts(fit_loop.epoch_progress.current.processed, before, last.finished)
+        return _Trained(finished, last.states, counts)
 
 
 def _loaders(trainer: Any) -> list[Any]:
@@ -169,6 +196,22 @@ def _resume(trainer: Any, resume: _Resume) -> None:
     if not cycles or (batches.current.processed and not batches.is_last_batch):
         for cursor in ahead:
             cursor.trainer_epoch, cursor.sits_out = current, not cycles
+
+
+def _rewind(counters: dict[str, Any], counts: _Counts | None) -> None:
+    """Takes a fit loop's counters back to the optimizer's last step, or to the top of the epoch."""
+    if counts is None:
+        return
+    epochs, batches = counters["epoch_progress"], counters["epoch_loop.batch_progress"]
+    for name, count in (("current", counts.current), ("total", counts.total)):
+        batches[name] = dict.fromkeys(batches[name], count)
+        started, done = counts.epoch + 1, counts.epoch
+        epochs[name].update(ready=started, started=started, processed=done, completed=done)
+    batches["is_last_batch"] = False
+    # A validation that was under way comes again after its batch.
+    validation = counters["epoch_loop.val_loop.batch_progress"]
+    validation["current"] = dict.fromkeys(validation["current"], 0)
+    validation["total"] = dict.fromkeys(validation["total"], validation["total"]["completed"])
 
 
 def _reopen(counters: dict[str, Any], states: list[dict[str, Any]], *, has_others: bool) -> None:
