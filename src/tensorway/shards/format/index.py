@@ -192,6 +192,10 @@ class Index:
         self._check(((layout >= 0) & (layout < len(counts))).all() and counts[layout].sum() == self.header.fields)
         return columns
 
+    def payloads_end(self) -> int:
+        layout, base, distance, size, _ = self.columns()
+        return int((np.repeat(base, field_counts(self.layouts)[layout]) + distance + size).max(initial=0))
+
     def keys(self) -> list[str]:
         with self._body() as body:
             body.seek(_column_bytes(self.header), os.SEEK_CUR)

@@ -1,6 +1,7 @@
 """The tar format: a strict reader of ustar, GNU and PAX archives, and the headers that the writer uses."""
 
 import functools
+import io
 import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -18,6 +19,7 @@ MAX_EXTENSION_BYTES = MIB
 MAX_ZERO_RUN_BYTES = 4 * MIB
 HARD_LINK, SYMBOLIC_LINK, FILE = b"1"[0], b"2"[0], b"0"[0]
 
+_MAX_TAIL_BYTES = 4 * MAX_ZERO_RUN_BYTES
 _FILE_KINDS = b"0\x007"
 _EXTENSION_KINDS = b"xXgLK"
 _KINDS_WITHOUT_DATA = b"123456"
@@ -91,6 +93,27 @@ def members(stream: Stream) -> Iterator[Member]:
         raise Damage(position, "it is cut inside a header" if position else _NOT_A_TAR)
     if not zeros:
         raise Damage(position, "it is cut short, with no end-of-archive marker" if position else "it is empty")
+
+
+def ends_at(read: Callable[[int, int], bytes], offset: int, file_bytes: int) -> bool:
+    """Whether only folders and padding follow a member that ends there. `read` takes an offset and a size."""
+    size = file_bytes - offset
+    if size <= len(END_MARKER):
+        return True
+    if size > _MAX_TAIL_BYTES:
+        return False
+    try:
+        return not any(members(Stream(io.BytesIO(read(offset, size)), size, None, None)))
+    except Damage:
+        return False
+
+
+def stored_bytes(header: bytes) -> int:
+    """What a member takes with its header, unless a PAX extension gives it another size."""
+    try:
+        return BLOCK + padded(_size(header, {}, 0))
+    except Damage:
+        return BLOCK
 
 
 def is_header(block: bytes) -> bool:

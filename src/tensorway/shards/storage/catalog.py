@@ -1,6 +1,7 @@
 """Finds each shard's index, or builds it: once, under a lock, and again when the shard changes."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ from xxhash import xxh3_128_hexdigest
 from tensorway import settings
 from tensorway.errors import UsageError
 from tensorway.shards.errors import ShardError, describe
-from tensorway.shards.format import index, scan
+from tensorway.shards.format import index, scan, tar
 from tensorway.shards.format.index import Index
 from tensorway.shards.format.tar import BLOCK
 from tensorway.shards.storage import disk
@@ -96,7 +97,8 @@ class Catalog:
         if isinstance(file, LocalFile):
             return _if_fresh(file, stamp, own) or _if_fresh(file, stamp, file.index_beside())
         # Where a server gives no versions, a new index on it is the one sign of a shard repacked in the same shape.
-        if own and not stamp.version and (uploaded := file.index_beside()) and _is_new_upload([own, uploaded]):
+        uploaded = file.index_beside() if own and not stamp.version else None
+        if own and uploaded and _is_new_upload([own, uploaded]) and (own.header.copied or _fits(file, stamp, uploaded)):
             return None
         return _if_fresh(file, stamp, own)
 
@@ -174,7 +176,18 @@ def _fits(file: File, stamp: Stamp, found: Index) -> bool:
     header = found.header
     if header.copied or not header.probe_offset <= header.data_bytes == header.file_bytes == stamp.size:
         return False
-    return header.probe == index.probe(file.read, header.probe_offset, stamp.size)
+    read = functools.cache(file.read)
+    if header.probe != index.probe(read, header.probe_offset, stamp.size):
+        return False
+    if header.format != "tar":
+        return True
+    # What `tar -r` adds within the padding changes neither the size nor an earlier header.
+    end = header.probe_offset + tar.stored_bytes(read(header.probe_offset, BLOCK))
+    if tar.ends_at(read, end, stamp.size):
+        return True
+    # The size of a member of 8 GiB or more is not in its own header.
+    indexed_end = tar.padded(found.payloads_end())
+    return indexed_end > end and tar.ends_at(read, indexed_end, stamp.size)
 
 
 def _shard(file: File, stamp: Stamp, found: Index, *, was_scanned: bool) -> Shard:
