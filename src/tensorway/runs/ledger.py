@@ -167,7 +167,7 @@ class Ledger:
 
     def _recover(self, report: PushReport) -> None:
         database = self._queries.database
-        for path in spool.waiting(database.name):
+        for path in spool.waiting(database.name, database.former_name):
             try:
                 place, rows, addressed = spool.read(path)
                 queries = Queries(database, place, addressed=addressed)

@@ -13,7 +13,7 @@ import re
 import tempfile
 import time
 import urllib.parse
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,23 @@ _BAD_URL = (
 _MEANT_FOR_POSTGRES = re.compile(r"\Apostgres(ql)?(:|//)|\A[^/:@]+:[^/]*@|(\A|\s)(password|dbname)=")
 # The rest of such a password would pass for the host, which messages name.
 _AT_IN_PASSWORD = re.compile(r"[^:]*://[^:/]*:[^@]*@([^/=]*@|[^=]*@[^/]*/)")
+# What tells libpq where the tables are, and the variable that it reads where the URL is silent. The user is among
+# them, since the default database and the first schema are named after it.
+_WHEREABOUTS = {
+    "host": "PGHOST",
+    "hostaddr": "PGHOSTADDR",
+    "port": "PGPORT",
+    "dbname": "PGDATABASE",
+    "user": "PGUSER",
+    "options": "PGOPTIONS",
+    "service": "PGSERVICE",
+    "servicefile": "PGSERVICEFILE",
+}
+# Any other option may choose the tables: search_path and role do, and proxies route by words of their own.
+_HARMLESS_OPTION = re.compile(
+    r"(\A|\s+)(-c\s*|--)([\w-]+[_-](timeout|mem|messages)|application[_-]name|timezone|datestyle|jit)=(\\.|\S)*",
+    re.IGNORECASE,
+)
 
 
 class Connection:
@@ -108,11 +125,11 @@ class Database:
                 self._driver = importlib.import_module("psycopg")
             except ImportError as error:
                 raise MissingExtraError("A ledger in PostgreSQL", "postgres") from error
-            self.name, self._options = _postgres_options(text)
+            self.name, self.former_name, self._options = _postgres_options(text)
         else:
             self._driver = importlib.import_module("sqlite3")
             self.file = _sqlite_file(text)
-            self.name = str(self.file)
+            self.name = self.former_name = str(self.file)
             # The rollback journal stays: WAL needs shared memory, which a home folder on NFS does not give.
             self._options = {"database": self.file, "timeout": LOCK_SECONDS, "isolation_level": None}
         self._begin = _BEGIN_IN_SQLITE if self.file else _BEGIN_IN_POSTGRES
@@ -218,8 +235,11 @@ def _sqlite_file(text: str) -> Path:
     return settings.typed_path(text).absolute()
 
 
-def _postgres_options(text: str) -> tuple[str, dict[str, Any]]:
-    """The ledger's name, which holds no password and names its folder of unsent rows; and psycopg's arguments."""
+def _postgres_options(text: str) -> tuple[str, str, dict[str, Any]]:
+    """The ledger's name, its name in the first release, and psycopg's arguments.
+
+    A name holds no password, and names the ledger's folder of unsent rows.
+    """
     import sqlalchemy as sa
 
     if _AT_IN_PASSWORD.match(text):
@@ -229,11 +249,25 @@ def _postgres_options(text: str) -> tuple[str, dict[str, Any]]:
         _, given = url.get_dialect()().create_connect_args(url)
     except (sa.exc.ArgumentError, ValueError):
         raise UsageError(_BAD_URL) from None
-    query = {key: url.query[key] for key in ("host", "port", "options") if key in url.query}
-    name = str(sa.URL.create("postgresql", url.username, None, url.host, url.port, url.database, query))
+    bare = sa.URL.create("postgresql", url.username, None, url.host, url.port, url.database)
+    name = bare.set(query=_whereabouts(url.query, given))
+    former_name = bare.set(query={key: url.query[key] for key in ("host", "port", "options") if key in url.query})
     defaults = {"connect_timeout": CONNECT_SECONDS, "tcp_user_timeout": 30_000, "keepalives_idle": 30}
     # A plan that was prepared while a table was small would scan it whole all through a large import.
-    return name, {**defaults, **given, "client_encoding": "utf8", "prepare_threshold": None}
+    return str(name), str(former_name), {**defaults, **given, "client_encoding": "utf8", "prepare_threshold": None}
+
+
+def _whereabouts(query: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """What a URL's query and the environment add to its user, host, port and database to say which ledger it is."""
+    found = {key: os.environ.get(variable) for key, variable in _WHEREABOUTS.items() if key not in given}
+    if found.get("port") == "5432":
+        del found["port"]
+    found |= {key: query[key] for key in _WHEREABOUTS if key in query}
+    if not found.get("service"):
+        found["servicefile"] = None
+    if isinstance(options := found.get("options"), str):
+        found["options"] = _HARMLESS_OPTION.sub("", options).strip()
+    return {key: value for key, value in found.items() if value}
 
 
 def _try_flock(descriptor: int) -> bool:

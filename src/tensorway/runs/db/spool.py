@@ -46,9 +46,26 @@ def keep(ledger_name: str, place: Place, rows: Sequence[Row], *, addressed: bool
     return path
 
 
-def waiting(ledger_name: str) -> list[Path]:
-    """Oldest first, so that an id is registered before the run that names it."""
-    return sorted((path for each in _folders(ledger_name) for path in each.glob("*.json")), key=lambda path: path.name)
+def waiting(ledger_name: str, former_name: str | None = None) -> list[Path]:
+    """Oldest first, so that an id is registered before the run that names it.
+
+    What the first release kept is under `former_name`. Later files there are those of the ledger that has it now.
+    """
+    paths = _files(ledger_name)
+    if former_name and former_name != ledger_name:
+        paths += filter(_may_be_of_first_release, _files(former_name))
+    return sorted(paths, key=lambda path: path.name)
+
+
+def _files(ledger_name: str) -> list[Path]:
+    return [path for folder in _folders(ledger_name) for path in folder.glob("*.json")]
+
+
+def _may_be_of_first_release(path: Path) -> bool:
+    try:
+        return bool(json.loads(path.read_text())["version"] == 1)
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return True  # `read` will say what is wrong with it.
 
 
 def read(path: Path) -> tuple[Place, list[Row], bool]:
