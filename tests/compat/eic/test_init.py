@@ -8,7 +8,7 @@ import pytest
 from compat.eic.calls import FAILED, MISSING, SUCCESS, mexist, mget_allocating, mset
 
 import eic
-from support import eventually
+from support import eventually, listed, run
 from tensorway.compat.eic.flags import Flags
 from tensorway.compat.eic.names import node_address
 
@@ -87,6 +87,15 @@ def test_a_name_that_no_call_could_use_fails_init(node, init_option, logged):
     assert "init failed: The namespace has 1025 bytes" in logged()
 
 
+def test_a_scoped_token_that_no_call_could_use_fails_init(node, init_option, logged, monkeypatch):
+    monkeypatch.setenv("TENSORWAY_TOKEN", run("token", "create", "eic/prod", "eic/test/team").stdout.strip())
+    client = eic.Client()
+    assert client.init("prod", node.address, init_option()) == FAILED
+    assert "does not allow the namespace 'eic/prod/'" in logged().partition("init failed: ")[2]
+    assert client.init("test", node.address, init_option()) == SUCCESS
+    assert mset(client, {"k": b"v"}, ns="team")[0] == SUCCESS
+
+
 def test_a_misspelt_flag_of_ours_is_ignored_with_a_warning(new_client, logged):
     new_client("--tensorway_namespce=team")
     assert "line 1: --tensorway_namespce is unknown" in logged()
@@ -132,6 +141,29 @@ def test_dropped_clients_give_back_their_descriptors(new_client, transport_flag)
         mset(new_client(transport_flag), {"k": b"v"})
     gc.collect()
     eventually(lambda: psutil.Process().num_fds() <= before)
+
+
+def test_the_collector_may_drop_a_client_from_the_clients_own_thread(start_node, init_option):
+    """Connectors lie in cycles, and a collection runs on whichever thread allocates, with that thread's locks held."""
+    program = """
+import gc, sys, threading, eic
+from tensorway.cache.client.reports import Reports
+
+dropped, collected = threading.Event(), threading.Event()
+Reports._tell_any_node = lambda *_: (dropped.wait(), gc.collect(), collected.set())
+gc.disable()
+client = eic.Client()
+client.cycle = client
+assert client.init("test", sys.argv[1], eic.InitOption(flag_file=sys.argv[2])) == 0
+client.mget(["missing"])
+del client
+dropped.set()
+assert collected.wait(60)
+"""
+    flags = init_option("--tensorway_write_once", "--eic_client_rpc_timeout_in_ms=20000").flag_file
+    command = [sys.executable, "-c", program, listed([start_node(), start_node()]), flags]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,10 @@ from compat.eic.calls import (
 )
 
 import eic
-from support import eventually
+from support import eventually, listed
 
 SHORT_TIMEOUT = "--eic_client_rpc_timeout_in_ms=500"
+LONG_TIMEOUT = "--eic_client_rpc_timeout_in_ms=20000"
 
 
 def test_mexist_succeeds_overall_when_keys_are_missing(client):
@@ -59,6 +60,28 @@ def test_a_dead_node_gives_one_code_per_key_and_no_exception(node, client, logge
     assert mget_allocating(client, values) == (*total_failure, [b""] * 3)
     assert mdel(client, values) == total_failure
     assert "mset failed: 3 of 3 keys, first 'a': the node is unavailable" in logged()
+
+
+def test_a_dead_member_fails_only_its_own_keys_with_buffers_or_without(start_node, init_option, logged):
+    nodes, client = [start_node(), start_node()], eic.Client()
+    assert client.init("test", listed(nodes), init_option(LONG_TIMEOUT)) == 0
+    values = {f"key{number}": b"%03d" % number for number in range(128)}
+    assert mset(client, dict(list(values.items())[::2]))[0] == SUCCESS
+    nodes[0].kill()
+
+    status, codes, found = mget_allocating(client, values)
+
+    assert (status, set(codes)) == (PARTIAL, {SUCCESS, MISSING, FAILED})
+    assert found == [value if code == SUCCESS else b"" for value, code in zip(values.values(), codes, strict=True)]
+    assert f"mget failed: {codes.count(FAILED)} of 128 keys" in logged()
+    assert mget(client, dict.fromkeys(values, 3))[:2] == (status, codes)
+
+
+def test_a_value_over_the_quota_is_not_blamed_on_the_memory_alone(start_node, init_option, logged):
+    client = eic.Client()
+    assert client.init("test", start_node("--quota", "eic/test/=4MiB").address, init_option(LONG_TIMEOUT)) == 0
+    assert mset(client, {"huge": bytes(5 << 20)}) == (FAILED, [FAILED])
+    assert "--quota" in logged()
 
 
 def test_host_memory_registered_as_cuda_is_used_as_host_memory(client):

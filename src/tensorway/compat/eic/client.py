@@ -9,6 +9,7 @@ from itertools import starmap
 from tensorway.cache.client.cache import Cache, encode_namespace
 from tensorway.cache.client.raw_memory import at_address
 from tensorway.cache.client.results import Results, Status
+from tensorway.cache.client.router import own_scope
 from tensorway.cache.client.routing import reach
 from tensorway.compat.eic import managed
 from tensorway.compat.eic.batches import IOBuffers, Value
@@ -26,7 +27,7 @@ from tensorway.compat.eic.options import (
     SetOption,
     TransportType,
 )
-from tensorway.errors import TensorwayError, UsageError
+from tensorway.errors import TensorwayError, UnavailableError, UsageError
 from tensorway.net.token import read_token
 
 
@@ -59,6 +60,10 @@ class Client:
             # Or a name that cannot work would fail every call, after an init that succeeded.
             encode_namespace(cache_namespace(instance, flags.namespace))
             token = read_token(flags.token_file) if flags.token_file else None
+            # Calls may name another `ns`, so any namespace of the instance will do.
+            scope = own_scope(token)
+            if scope and not any(name.startswith(cache_namespace(instance, "")) for name in scope.namespaces):
+                raise scope.refusal(f"the namespace {cache_namespace(instance, flags.namespace)!r}")
             rdma = option.transport_type in (TransportType.TRANSPORT_RDMA, TransportType.TRANSPORT_GDR)
             router = reach(
                 address,
@@ -73,7 +78,8 @@ class Client:
         except TensorwayError as error:
             self._log.write(logging.ERROR, f"init failed: {error}")
             return StatusCode.FAILED
-        self._disconnect = finalizer = weakref.finalize(self, router.close)
+        # Not router.close, which waits for the thread that sends reports: a collection may run on that very thread.
+        self._disconnect = finalizer = weakref.finalize(self, router.members.close)
         # At exit, an engine's daemon threads may still be in a call.
         finalizer.atexit = False
         self._cache_for = lru_cache(lambda ns: Cache(router, cache_namespace(instance, ns)))
@@ -148,14 +154,26 @@ class Client:
 
     def _mget_values(self, keys: Sequence[str], option: GetOption | None) -> tuple[StatusCode, list[Value], Outcome]:
         try:
-            found = self._data_cache(option).get(keys)
+            found, codes = self._get(self._data_cache(option), keys)
         except TensorwayError as error:
             found = [None] * len(keys)
             status, outcome = self._fail("mget", keys, error)
         else:
-            codes = [StatusCode.KEY_NOT_EXIST if data is None else StatusCode.SUCCESS for data in found]
             status, outcome = summarize(codes)
         return status, [Value(data or b"") for data in found], outcome
+
+    def _get(self, cache: Cache, keys: Sequence[str]) -> tuple[list[bytes | None], list[StatusCode]]:
+        try:
+            found = cache.get(keys)
+        except UnavailableError:
+            # That is all or nothing, but a member that is down must cost only its own keys.
+            codes = self._codes("mget", keys, cache.exists(keys))
+            found = [None] * len(keys)
+            if held := [at for at, code in enumerate(codes) if code is StatusCode.SUCCESS]:
+                for at, data in zip(held, cache.get([keys[at] for at in held]), strict=True):
+                    found[at], codes[at] = data, StatusCode.KEY_NOT_EXIST if data is None else StatusCode.SUCCESS
+            return found, codes
+        return found, [StatusCode.KEY_NOT_EXIST if data is None else StatusCode.SUCCESS for data in found]
 
     def _data_cache(self, option: KeyOption | None) -> Cache:
         self._data_ns = ns = _ns(option) or self._default_ns
@@ -221,5 +239,5 @@ def _cause(status: Status, stored_bytes: int) -> str:
     if status is Status.SIZE_MISMATCH:
         return f"the stored value has {stored_bytes} bytes. Pass a buffer of exactly that size."
     if status is Status.NO_SPACE:
-        return "the node has no room for the value. Start it with a larger --memory."
+        return "the node has no room for the value. Raise its --memory, or the namespace's --quota if it has one."
     return "the node is unavailable. The client reconnects by itself; `tensorway doctor` checks the node."
