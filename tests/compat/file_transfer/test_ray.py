@@ -1,4 +1,4 @@
-"""The drop-in on a real cluster of two nodes, in a network namespace that has only loopback."""
+"""The drop-in on a real cluster of three nodes, in a network namespace that has only loopback."""
 
 import subprocess
 import sys
@@ -11,7 +11,7 @@ from offline import run_ray_tests
 
 @pytest.mark.services
 @pytest.mark.timeout(600)
-def test_the_drop_in_keeps_rays_contract_between_two_nodes(tmp_path):
+def test_the_drop_in_keeps_rays_contract_between_nodes(tmp_path, released):
     run_ray_tests(Path(__file__).with_name("ray_cluster.py"), tmp_path)
 
 

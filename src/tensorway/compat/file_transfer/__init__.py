@@ -1,5 +1,6 @@
 """`ray.tune.utils.file_transfer`, on Tensorway's sync engine. Every node of the cluster needs Tensorway installed."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -74,11 +75,13 @@ def _sync_dir_between_different_nodes(
     """Merges the source into the target, also if the two IPs are equal."""
     on_source, on_target, globs = _on_node(source_ip), _on_node(target_ip), _globs(exclude)
     source, target = os.fspath(source_path), os.fspath(target_path)
+    piece_bytes = int(chunk_size_bytes or _DEFAULT_CHUNK_SIZE_BYTES)
+    max_bytes = None if max_size_bytes == math.inf else max_size_bytes
     stats = None if force_all else _list_stats.options(**on_target).remote(target)
     # A read and a write of each session wait at once, and get_full_data must still get its turn.
-    actor = _PackActor.options(max_concurrency=8, **on_source).remote(source, globs, chunk_size_bytes, [stats])
+    actor = _PackActor.options(max_concurrency=8, **on_source).remote(source, globs, piece_bytes, [stats])
     # The task holds the actor, so the caller need not; and it starts only once the stats are taken.
-    done = _pull.options(**on_target).remote(actor, source, target, force_all, max_size_bytes, stats)
+    done = _pull.options(**on_target).remote(actor, source, target, globs, force_all, max_bytes, stats)
     return (done, actor, stats) if return_futures else ray.get(done)
 
 
@@ -109,7 +112,7 @@ def _on_node(ip: str) -> dict[str, object]:
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(alive[ip], soft=False)}
 
 
-def _globs(exclude: Sequence[str] | None) -> list[str]:
+def _globs(exclude: Sequence[str] | None) -> list[bytes]:
     if isinstance(exclude, str):
         raise TypeError(f"exclude is a list of patterns. Write exclude=[{exclude!r}].")
-    return [os.fsdecode(pattern) for pattern in exclude or ()]
+    return [os.fsencode(pattern) for pattern in exclude or ()]

@@ -1,30 +1,37 @@
-"""What runs on the nodes. The target's task pulls from the source's actor, whose calls carry the engine's bytes."""
+"""What runs on the nodes. The target's task pulls from the source's actor, whose calls carry the engine's bytes.
+
+Ray finds these functions by name in each node's own Tensorway, so their arguments stay as in the first release.
+"""
 
 import contextlib
 import fnmatch
 import functools
 import io
 import itertools
+import logging
 import os
 import select
 import socket
+import stat
 import tarfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import ray
 
 from tensorway.sync import agent, coordinator, transports
-from tensorway.sync.errors import SamePlaceError
+from tensorway.sync.errors import SamePlaceError, SyncError, printable
 from tensorway.sync.fs.excludes import Matcher
-from tensorway.sync.fs.folders import WORK_NAME
+from tensorway.sync.fs.folders import WORK_NAME, join
 from tensorway.sync.locations import parse_location
 from tensorway.sync.options import make_options
 from tensorway.sync.protocol.connection import Connection
 from tensorway.sync.protocol.messages import Message, Open, Options
 from tensorway.sync.receive.removal import remove_path
+from tensorway.sync.send.source import Source
 from tensorway.units import KIB, MIB
 
 Stats = dict[str, tuple[float, int]]
@@ -32,10 +39,27 @@ Stats = dict[str, tuple[float, int]]
 _MIN_PIECE_BYTES = 64 * KIB
 _MAX_PIECE_BYTES = 8 * MIB
 _GATHER_MILLISECONDS = 2
+_MAX_NAMED = 10
+
+# The engine's remedies name the command's flags, which a caller of these functions cannot pass.
+_REWORDED = {
+    "use 'tensorway rm'": "use delete_on_node",
+    "--delete replaces it": "Remove it with delete_on_node",
+    "--delete would": "the sync would",
+    " --exclude ": " exclude ",
+}
+
+log = logging.getLogger(__name__)
+
+
+class _PullOptions(Options, kw_only=True):
+    """A source of the first release takes its patterns from here, and not from its actor."""
+
+    file_globs: list[bytes]
 
 
 class PackActor:
-    def __init__(self, source: str, globs: list[str], piece_bytes: int, stats: list[Any]) -> None:
+    def __init__(self, source: str, globs: list[bytes], piece_bytes: int, stats: list[Any]) -> None:
         """`stats` holds a reference or None. In a list it is not fetched, as only get_full_data needs it."""
         self._source, self._globs, self._stats = source, globs, stats[0]
         self._piece_bytes = min(max(piece_bytes, _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)
@@ -77,29 +101,33 @@ class PackActor:
         stream = io.BytesIO()
         with tarfile.open(fileobj=stream, mode="w", format=tarfile.PAX_FORMAT) as tar:
             tar.add(Path(self._source).resolve(), arcname="", recursive=False)
-            for key, stat in _walk(self._source):
-                if stat and (stats.get(key) == stat or any(fnmatch.fnmatch(key, glob) for glob in self._globs)):
+            for key, found in _walk(self._source):
+                if found and (stats.get(key) == found or _matches(key, self._globs)):
                     continue
                 with contextlib.suppress(FileNotFoundError):
                     tar.add(Path(self._source, key), arcname=key, recursive=False)
         return stream.getvalue()
 
 
-def pull(actor: Any, source: str, target: str, force_all: bool, max_bytes: int | None, _stats: object) -> None:
+def pull(
+    actor: Any, source: str, target: str, globs: list[bytes], force_all: bool, max_bytes: int | None, _stats: object
+) -> None:
     # Comparing contents leaves what sending everything would. As in Ray, a limit of 0 is none.
     options = make_options(checksum=force_all, max_size=int(max_bytes) if max_bytes else None)
+    options = _PullOptions(**msgspec.structs.asdict(options), file_globs=globs)
     _run(source, target, options, functools.partial(_connect, actor))
 
 
-def replace(source: str, target: str, globs: list[str]) -> None:
+def replace(source: str, target: str, globs: list[bytes]) -> None:
     def connect(request: Open) -> tuple[Connection, Message]:
-        serve = functools.partial(
-            agent.serve, permissions=agent.Permissions(None, (), _matcher(globs, folders_too=True))
-        )
+        serve = functools.partial(agent.serve, permissions=agent.Permissions(None, (), hidden))
         return transports.ask(transports.to_thread(serve, request.options.timeout), request)
 
-    # With nothing to delete, an empty source is no danger.
-    _run(source, target, make_options(checksum=True, delete=any(_walk(target))), connect)
+    with contextlib.suppress(OSError):
+        if source and target and Path(source).is_dir() and Path(source).samefile(target):
+            return
+    hidden = _matcher(globs, folders_too=True)
+    _run(source, target, make_options(checksum=True, delete=_needs_delete(source, target, hidden)), connect)
 
 
 def delete(path: str) -> bool:
@@ -107,22 +135,50 @@ def delete(path: str) -> bool:
 
 
 def list_stats(path: str) -> Stats:
-    return {key: stat for key, stat in _walk(path) if stat}
+    return {key: found for key, found in _walk(path) if found}
 
 
-def _matcher(globs: list[str], *, folders_too: bool) -> Matcher | None:
+def _matches(key: str, globs: list[bytes]) -> bool:
+    return any(fnmatch.fnmatch(key, os.fsdecode(glob)) for glob in globs)
+
+
+def _matcher(globs: list[bytes], *, folders_too: bool) -> Matcher | None:
     def matches(path: bytes, is_folder: bool) -> bool:
-        key = os.fsdecode(path if b"/" in path else b"./" + path)
-        return (folders_too or not is_folder) and any(fnmatch.fnmatch(key, glob) for glob in globs)
+        return (folders_too or not is_folder) and _matches(os.fsdecode(path if b"/" in path else b"./" + path), globs)
 
     return matches if globs else None
 
 
+def _needs_delete(source: str, target: str, hidden: Matcher | None) -> bool:
+    """The engine deletes only for a folder that has a file. Any other source is no danger if nothing is to go."""
+    paths: set[bytes] = set()
+    with Source(os.fsencode(source), Options(), None, hidden) as tree:
+        for listing in (batch.listing for batch in tree.batches()):
+            # Whatever the target holds now, since another sync may fill it before this one has its turn.
+            if not tree.is_file and any(stat.S_ISREG(entry.mode) for entry in listing.entries):
+                return True
+            paths.update([listing.folder], (join(listing.folder, entry.name) for entry in listing.entries))
+    return any(os.fsencode(key.removeprefix("./")) not in paths for key, _ in _walk(target))
+
+
 def _run(source: str, target: str, options: Options, start: coordinator.Start) -> None:
     origin, goal = (parse_location(path if not path else Path(path)) for path in (source, target))
-    # On a shared file system two nodes see one folder, which then needs nothing.
-    with contextlib.suppress(SamePlaceError):
-        coordinator.check(coordinator.run(origin, [goal], options, start_source=start))
+    try:
+        report = coordinator.check(coordinator.run(origin, [goal], options, start_source=start))
+    except SamePlaceError:
+        return  # On a shared file system two nodes see one folder, which then needs nothing.
+    except SyncError as error:
+        for theirs, ours in _REWORDED.items():
+            error.args = (str(error).replace(theirs, ours),)
+        raise
+    # The caller gets no report, but Ray shows it what a task logs.
+    for names, problem in (
+        (report["open_for_writing"], "are open for writing, and may not be complete"),
+        (report["skipped"], "were skipped, since they are no files or folders, and lead to none"),
+    ):
+        if names:
+            shown = ", ".join(map(printable, names[:_MAX_NAMED])) + ", and more" * (len(names) > _MAX_NAMED)
+            log.warning("In %s, these %s: %s", origin, problem, shown)
 
 
 def _walk(top: str) -> Iterator[tuple[str, tuple[float, int] | None]]:
