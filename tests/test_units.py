@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 
 from tensorway import UsageError
-from tensorway.units import format_size, parse_size
+from tensorway.units import check_seconds, format_size, parse_size
 
 
 @pytest.mark.parametrize(
@@ -37,3 +38,9 @@ def test_sizes_print_in_binary_units():
         "1.5 GiB",
         "4096 TiB",
     ]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [np.float16, np.float32, np.int8])
+def test_seconds_may_be_a_small_number_of_numpys(kind):
+    assert check_seconds(kind(2), name="ttl") == 2

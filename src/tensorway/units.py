@@ -44,4 +44,4 @@ def check_seconds(seconds: float, *, name: str) -> float:
         raise TypeError(f"{name} is a number of seconds, not {type(seconds).__name__}.")
     if not 0 < seconds < math.inf:
         raise UsageError(f"{name} is {seconds!r}. Pass a finite number of seconds above zero.")
-    return float(min(seconds, sys.float_info.max))
+    return float(min(seconds, sys.float_info.max) if isinstance(seconds, int) else seconds)
