@@ -2,16 +2,19 @@
 
 import concurrent.futures
 import contextlib
+import gc
 import os
 import signal
 import subprocess
 import sys
+import weakref
 
+import numpy as np
 import pytest
 
 import tensorway
 from faults import Gate, Proxy
-from support import KIB, MIB, Program, eventually, fill, present, value
+from support import KIB, MIB, Program, eventually, fill, listed, present, value
 from tensorway import Status
 from tensorway.cache.client import connect_lazily
 
@@ -233,3 +236,21 @@ def test_a_client_that_is_left_open_exits_in_silence(node):
     source = "import sys, tensorway, torch; cache = tensorway.connect(sys.argv[1]); cache.put(['k'], [torch.ones(4)])"
     result = subprocess.run([sys.executable, "-c", source, node.address], capture_output=True, text=True, check=True)
     assert result.stderr == ""
+
+
+@pytest.mark.parametrize("write_once", [False, True])
+def test_a_call_that_meets_a_dead_member_keeps_no_buffer_for_the_collector(start_node, connect, write_once):
+    nodes, keys = [start_node(), start_node()], [f"k{number}" for number in range(64)]
+    cache = connect(listed(nodes), write_once=write_once)
+    assert cache.put(keys, [b"held"] * len(keys)).ok
+    nodes[0].kill()
+    gc.disable()  # as engines do
+    try:
+        for call in (cache.put, cache.get_into) * 2:
+            buffers = np.zeros((len(keys), 4), np.uint8)
+            call(keys, list(buffers))
+            watched = weakref.ref(buffers)
+            del buffers
+            eventually(lambda watched=watched: watched() is None)
+    finally:
+        gc.enable()

@@ -1,5 +1,6 @@
 """The client of one node: it retries what is safe to retry, and reconnects after faults, restarts and forks."""
 
+import copy
 import dataclasses
 import errno
 import logging
@@ -141,7 +142,7 @@ class NodeClient:
         try:
             self._fail(pool, OSError(code, os.strerror(code)), retry=code == errno.ESTALE or not is_write)
         except UnavailableError as error:
-            return error
+            return copy.copy(error)  # with no traceback: see Router._on
         return None
 
     def ask(self, request: msgspec.Struct, reply: Any) -> Any:

@@ -1,5 +1,6 @@
 """Sends each key of a call to its node, and tries again when the members have changed under it."""
 
+import copy
 import logging
 import threading
 import time
@@ -108,7 +109,7 @@ class Router:
         answers: list[tuple[Member, Result | Exception]] = []
 
         def attempt(known: MemberMap) -> Errors:
-            def work_on(number: int) -> Result:
+            def work_on(number: int) -> Result | UnavailableError:
                 return self._on(known, number, lambda node: work(node, _revision_for(node, known.member_list)))
 
             results = fan_out(work_on, range(len(known.nodes)))
@@ -155,8 +156,8 @@ class Router:
     def _run_parts(
         self, known: MemberMap, call: Call, batch: Batch, parts: list[Part], seconds: float = 0.0, *, merge: bool = True
     ) -> Errors:
-        def work_on(part: Part) -> None:
-            self._on(known, part.member, lambda node: node.run(call, part, seconds))
+        def work_on(part: Part) -> UnavailableError | None:
+            return self._on(known, part.member, lambda node: node.run(call, part, seconds))
 
         left, errors = parts, Errors()
         try:
@@ -199,19 +200,25 @@ class Router:
             if self.members.is_closed or time.monotonic() >= deadline:
                 return errors
 
-    def _on(self, known: MemberMap, number: int, work: Callable[[NodeClient], Result]) -> Result:
+    def _on(self, known: MemberMap, number: int, work: Callable[[NodeClient], Result]) -> Result | UnavailableError:
+        """Returns an outage as a copy, with no traceback.
+
+        A kept error forms a cycle with its frames, which would hold the caller's buffers until a garbage collection.
+        """
         member, node = known.member_list.members[number], known.nodes[number]
         if node is None:
-            raise UnavailableError(f"The node at {member.address} is down, or is being removed from the cluster.")
+            return UnavailableError(f"The node at {member.address} is down, or is being removed from the cluster.")
         try:
             try:
                 return work(node)
             except _native.Moved:
-                raise self._catch_up(known, member, node) from None
+                return self._catch_up(known, member, node)
+        except UnavailableError as error:
+            return copy.copy(error)
         except UsageError:
             if self.members.is_closed or node in self.members.map.nodes:
                 raise
-            raise UnavailableError(f"The node at {member.address} has left the cluster.") from None
+            return UnavailableError(f"The node at {member.address} has left the cluster.")
 
     def _catch_up(self, known: MemberMap, member: Member, node: NodeClient) -> UnavailableError:
         """Either this client is behind and learns from the node, or the node is, and is given a moment."""
@@ -261,7 +268,7 @@ def leading_run(batch: Batch) -> int:
 def raise_first(errors: Iterable[Exception]) -> None:
     """Raises a real error in preference to an outage."""
     if error := min(errors, key=lambda error: isinstance(error, UnavailableError), default=None):
-        raise error
+        raise copy.copy(error) if isinstance(error, UnavailableError) else error  # See Router._on.
 
 
 def own_scope(given_token: str | None) -> Scope | None:
