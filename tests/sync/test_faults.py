@@ -65,8 +65,13 @@ def test_links_and_full_folders_are_replaced_only_once_all_else_has_arrived(file
     assert snapshot(target) == snapshot(source)
 
 
-@pytest.mark.parametrize("command", ["rm", "sync"])
-def test_an_interrupt_stops_the_deleting(source, target, monkeypatch, command):
+@pytest.mark.parametrize("command", ["rm", "sync", "relay"])
+def test_an_interrupt_stops_the_deleting(source, target, tmp_path, monkeypatch, command):
+    def hang_up_and_tell(connection):
+        hang_up(connection)
+        if command != "relay" or threading.current_thread().name == "tensorway-relay":
+            hung_up.set()
+
     def interrupt(name, *, dir_fd):
         unlink(name, dir_fd=dir_fd)
         if name.startswith(b"old") and not hung_up.is_set():
@@ -75,10 +80,11 @@ def test_an_interrupt_stops_the_deleting(source, target, monkeypatch, command):
 
     make(target, {f"old-{number}": "" for number in range(10)})
     unlink, hang_up, hung_up = os.unlink, Connection.interrupt, threading.Event()
-    monkeypatch.setattr(Connection, "interrupt", lambda self: (hang_up(self), hung_up.set()))
+    monkeypatch.setattr(Connection, "interrupt", hang_up_and_tell)
     run = {
         "rm": lambda: coordinator.remove(parse_location(target), Options()),
         "sync": lambda: sync_dir(make(source, {"new": ""}), target, delete=True),
+        "relay": lambda: sync_dir(make(source, {"new": ""}), tmp_path / "first", target, delete=True),
     }[command]
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patched:

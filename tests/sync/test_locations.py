@@ -31,6 +31,13 @@ def test_what_is_no_location_is_refused(text):
         parse_location(text)
 
 
+@pytest.mark.parametrize("path", ["/data", "~/data", ""])
+def test_a_port_is_not_taken_for_a_folder(path):
+    with pytest.raises(UsageError, match="--ssh 'ssh -p 2222'"):
+        parse_location(f"me@gpu-2:2222:{path}")
+    assert parse_location(f"gpu-2:./2222:{path}").kind == parse_location("gpu-2:12:00/data").kind == "ssh"
+
+
 def test_a_nodes_address_without_its_scheme_is_not_taken_for_ssh():
     with pytest.raises(UsageError, match="put tw:// before it"):
         parse_location("gpu-2:7411/data")

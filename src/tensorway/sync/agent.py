@@ -16,7 +16,7 @@ from tensorway.sync.fs import excludes, places
 from tensorway.sync.fs.buffers import PIECE_BYTES
 from tensorway.sync.locations import Kind, Location, parse_location
 from tensorway.sync.protocol import messages, streams
-from tensorway.sync.protocol.connection import Connection, PeerFailedError
+from tensorway.sync.protocol.connection import MAGIC, Connection, PeerFailedError
 from tensorway.sync.protocol.messages import Done, Heartbeat, Hop, Message, Open, Opened, Options
 from tensorway.sync.send import sender
 from tensorway.sync.send.source import Source
@@ -32,6 +32,11 @@ class Permissions(NamedTuple):
 
 CALLER = Permissions(None, ("local", "ssh", "node"))
 LOGGED_IN = Permissions(None, ("ssh", "node"))
+
+_NO_REQUEST = (
+    "Tensorway started on that host, but got no request: something read its input first. "
+    "Keep login scripts there from reading it, and leave -n out of --ssh."
+)
 
 
 def serve(connection: Connection, permissions: Permissions) -> None:
@@ -75,7 +80,16 @@ def serve_standard_streams() -> None:
     for fd in (read_fd, write_fd):
         with contextlib.suppress(OSError):
             fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, PIECE_BYTES)
-    serve(Connection(read_fd, write_fd, peer="The sender", timeout=Options().timeout), LOGGED_IN)
+    with Connection(read_fd, write_fd, peer="The sender", timeout=Options().timeout) as connection:
+        try:
+            # From here on, the caller knows that the login has worked.
+            connection.send(Heartbeat())
+            # If the request were taken for a banner, both ends would send heartbeats and wait for hours.
+            connection.greet(len(MAGIC))
+        except SyncError:
+            connection.send_last(messages.Failed(_NO_REQUEST))
+        else:
+            serve(connection, LOGGED_IN)
 
 
 def start_session(location: Location, request: Open, *, interactive: bool) -> tuple[Connection, Message]:

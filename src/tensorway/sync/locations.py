@@ -55,5 +55,10 @@ def parse_location(location: str | os.PathLike[str]) -> Location:
             raise UsageError(f"{shown} is not a location. {_FORMS} Start a local path that has a colon with ./")
         if remote[4].startswith(f"{DEFAULT_PORT}/"):
             raise UsageError(f"{shown} is ambiguous. For a node, put tw:// before it. For ssh, put ./ after the colon.")
+        if port := re.match(r"(\d+):(?:[/~]|$)", remote[4]):
+            raise UsageError(
+                f"{shown} is ambiguous. For a port, pass --ssh 'ssh -p {port[1]}'. "
+                f"For a folder, spell it ./{port[1]}: instead."
+            )
         return Location(text, "ssh", login, os.fsencode(remote[4]))
     return Location(text, "local", "", expand_home(raw) if isinstance(location, str) else raw)

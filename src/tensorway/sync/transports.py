@@ -94,7 +94,13 @@ def ask_over_ssh(location: Location, request: Open, *, interactive: bool) -> tup
     import subprocess
 
     options = request.options
-    command = [*(options.ssh or [b"ssh"]), os.fsencode(location.host), options.remote_command + b" sync --agent"]
+    if not request.path.startswith((b"/", b"~")):
+        # A login script may change the working folder.
+        request = msgspec.structs.replace(request, path=b"~/" + request.path)
+    program, *flags = options.ssh or [b"ssh"]
+    if program.rpartition(b"/")[2] == b"ssh":
+        flags.insert(0, b"-T")  # A terminal, which RequestTTY may ask for, would change the bytes.
+    command = [program, *flags, os.fsencode(location.host), options.remote_command + b" sync --agent"]
     near, far = socket.socketpair()
     with near, far, os.fdopen(memfd.create("ssh-errors"), "rb") as complaints:
         try:
@@ -109,13 +115,17 @@ def ask_over_ssh(location: Location, request: Open, *, interactive: bool) -> tup
             )
         except OSError as error:
             raise SyncError(
-                f"Cannot run {printable(command[0])}: {error.strerror}. Install OpenSSH's client, or correct --ssh."
+                f"Cannot run {printable(program)}: {error.strerror}. Install OpenSSH's client, or correct --ssh."
             ) from None
         far.close()
 
         def end_process() -> None:
-            try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_EXIT_SECONDS if connection.timeout else 0)
+            # Killed outright at a password prompt, ssh would leave the terminal without echo.
+            process.terminate()
+            try:
+                process.wait(_EXIT_SECONDS)
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
@@ -127,19 +137,26 @@ def ask_over_ssh(location: Location, request: Open, *, interactive: bool) -> tup
             connection.timeout = max(options.timeout, _TYPING_SECONDS)
         try:
             _, answer = ask(connection, request)
-        except LostError:
-            if not connection.timeout:
-                raise
+        except LostError as error:
             size = os.fstat(complaints.fileno()).st_size
-            said = os.pread(complaints.fileno(), 1000, max(size - 1000, 0))
-            raise _login_error(location, options, process.returncode, said) from None
+            said = [os.pread(complaints.fileno(), 1000, max(size - 1000, 0))]
+            # A host that turns a user away says why on its standard output.
+            if process.returncode not in _SHELL_CANNOT_RUN:
+                said.append(connection.banner()[-1000:])
+            cause = "; ".join(filter(None, map(_last_line, said)))
+            if connection.is_greeted or not connection.timeout:
+                raise LostError(f"{error} It last said: {cause}" if cause else str(error)) from None
+            raise _login_error(location, options, process.returncode, cause) from None
         connection.timeout = options.timeout
         return connection, answer
 
 
-def _login_error(location: Location, options: Options, status: int, said: bytes) -> SyncError:
-    lines = [line.strip() for line in said.splitlines() if line.strip()]
-    cause = printable(lines[-1]).rstrip(".") if lines else f"it ended with status {status}"
+def _last_line(said: bytes) -> str:
+    return printable(b"".join(said.strip().splitlines()[-1:]).strip()).rstrip(".")
+
+
+def _login_error(location: Location, options: Options, status: int, cause: str) -> SyncError:
+    cause = cause or f"it ended with status {status}"
     if status == _SSH_FAILED:
         return SyncError(f"Cannot log in to {location.host}: {cause}. Check that ssh alone gets in, or pass --ssh.")
     verb = "was not found" if status in _SHELL_CANNOT_RUN else "did not start a sync"

@@ -81,6 +81,7 @@ class Connection:
         self.streams = Streams()
         self.rate_limit: RateLimit | None = None
         self.payload = _NO_PAYLOAD
+        self.is_greeted = False
         self.on_close: Callable[[], object] = lambda: None
         self._read_fd, self._write_fd = read_fd, write_fd
         self._buffer = memoryview(b"")
@@ -89,7 +90,7 @@ class Connection:
         self._outbox_bytes = 0
         self._hold_until = 0.0
         self._preamble = PREAMBLE
-        self._greeted = self._ended = self._closed = self._heartbeat_due = False
+        self._ended = self._closed = self._heartbeat_due = False
         self._writing = threading.Lock()
         self._heartbeat_seconds = timeout / _SLICES
         self._retimed = threading.Event()
@@ -118,6 +119,24 @@ class Connection:
     def flush(self) -> None:
         if self._outbox:
             self._send(b"")
+
+    def greet(self, most_bytes: int = _MAX_BANNER_BYTES) -> None:
+        """Reads the peer's preamble, before which a login script may have printed lines of its own."""
+        while (start := self._inbox.find(MAGIC)) < 0:
+            if len(self._inbox) > most_bytes:
+                raise self.violation("something other than a sync")
+            self._fill(len(self._inbox) + 1)
+        end = start + len(MAGIC) + 4
+        self._fill(end)
+        version = int.from_bytes(self._inbox[end - 4 : end], "little")
+        if version != VERSION:
+            raise self.violation(f"version {version} of the sync protocol, and this end speaks version {VERSION}")
+        del self._inbox[:end]
+        self.is_greeted = True
+
+    def banner(self) -> bytes:
+        """What has come in place of a preamble."""
+        return b"" if self.is_greeted else bytes(self._inbox)
 
     def receive(self) -> Message:
         """The next message that is not a heartbeat. Its `payload` is good until the next call."""
@@ -149,7 +168,7 @@ class Connection:
             self.check()
 
     def has_hung_up(self) -> bool:
-        return bool(self._poll({self._read_fd: select.POLLRDHUP}, 0))
+        return self._closed or bool(self._poll({self._read_fd: select.POLLRDHUP}, 0))
 
     def violation(self, what: str) -> SyncError:
         return SyncError(f"{self.peer} sent {what}. Install the same release of Tensorway on both ends.")
@@ -278,8 +297,8 @@ class Connection:
         return True
 
     def _next(self) -> Message:
-        if not self._greeted:
-            self._greet()
+        if not self.is_greeted:
+            self.greet()
         inbox = self._inbox
         if len(inbox) < _HEADER.size:
             self._fill(_HEADER.size)
@@ -302,20 +321,6 @@ class Connection:
         except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
             raise self.violation("a malformed message") from None
         return message
-
-    def _greet(self) -> None:
-        # A login script may print lines of its own first.
-        while (start := self._inbox.find(MAGIC)) < 0:
-            if len(self._inbox) > _MAX_BANNER_BYTES:
-                raise self.violation("something other than a sync")
-            self._fill(len(self._inbox) + 1)
-        end = start + len(MAGIC) + 4
-        self._fill(end)
-        version = int.from_bytes(self._inbox[end - 4 : end], "little")
-        if version != VERSION:
-            raise self.violation(f"version {version} of the sync protocol, and this end speaks version {VERSION}")
-        del self._inbox[:end]
-        self._greeted = True
 
     def _read_exactly(self, body_bytes: int, payload_bytes: int, stripes: int) -> memoryview:
         """Into a buffer that is used again: the page faults of a new one would cost more than the reading."""
@@ -373,6 +378,10 @@ class Connection:
         return bool(data)
 
     def _wait(self, events: dict[int, int]) -> None:
+        if self.requester:
+            if self.requester.has_hung_up():
+                raise self._hung_up()
+            events = {self.requester._read_fd: select.POLLRDHUP, **events}
         if not any(self._poll(events, self.timeout / _SLICES) for _ in range(_SLICES)):
             # Nothing more is waited for, not even to say goodbye.
             seconds, self.timeout = self.timeout, 0.0

@@ -48,7 +48,7 @@ def receive(
     """A failure of the target is in the result. Raises LostError or PeerFailedError for one of the sender."""
     outcome, notes, onward = Outcome(), messages.Notes(), []
     tree = TargetTree(target, options, outcome, connection.check_alive)
-    relay = Relay(order.route, target, options, connect) if order.route else None
+    relay = Relay(order.route, target, options, connect, connection) if order.route else None
     resumable = True
     try:
         notes = _Receiver(target, connection, options, tree, outcome, relay, order.relayed).run()

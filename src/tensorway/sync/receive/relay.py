@@ -48,8 +48,10 @@ class PendingListing:
 class Relay:
     """The receiver calls the first methods. The others make it a FileSource for the sender on its own thread."""
 
-    def __init__(self, route: list[Hop], target: Target, options: messages.Options, connect: Connect) -> None:
-        self._target, self._options = target, options
+    def __init__(
+        self, route: list[Hop], target: Target, options: messages.Options, connect: Connect, requester: Connection
+    ) -> None:
+        self._target, self._options, self._requester = target, options, requester
         self._changed = threading.Condition()
         self._backlog: collections.deque[PendingListing] = collections.deque()
         self._backlog_weight = 0
@@ -113,6 +115,7 @@ class Relay:
         try:
             # Whatever goes wrong further on, the caller's next round reaches those targets itself, and reports it.
             with contextlib.suppress(TensorwayError, OSError), connect(route[0]) as connection:
+                connection.requester = self._requester
                 connection.send(messages.Receive(route[1:], relayed=True))
                 self._outcomes = sender.send(self, connection, self._options).outcomes[: len(route)]
         finally:
