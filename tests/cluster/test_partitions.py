@@ -90,11 +90,13 @@ def test_a_client_and_a_node_that_are_cut_off_together_read_no_replaced_value(fl
 
     fleet.hosts.plug(1)
 
-    # The other nodes go on serving the member list of two for a moment after etcd has the new one.
-    while (seen := outside("get")).keys() != {"new", "MISS"}:
-        assert "old" not in seen
+    # The other nodes give up its keys one after the other, a moment after etcd has the new member list.
+    while True:
+        theirs, its = outside("get"), inside("get")
+        assert "old" not in theirs | its
+        if theirs == its and its.keys() == {"new", "MISS"}:
+            break
     assert fleet.size() == 3
-    assert settle(inside, "get") == seen
 
 
 def test_nor_do_they_if_the_node_is_frozen_too(fleet):
