@@ -140,8 +140,11 @@ def test_a_node_that_returns_after_its_grace_starts_empty(etcd, join, connect, f
     assert get_all(reader) == [b"new"] * len(KEYS)
 
     nodes[0].start() if fault == "kill" else nodes[0].resume()
-    eventually(lambda: b"old" not in (found := reader.get(KEYS)) and None in found)
-    assert get_all(cache) == [None if key in theirs else b"new" for key in KEYS]
+    # The other nodes give up its keys one after the other.
+    expected = [None if key in theirs else b"new" for key in KEYS]
+    while (found := get_all(reader)) != expected:
+        assert b"old" not in found
+    assert get_all(cache) == expected
 
 
 @pytest.mark.parametrize("compacted", [False, True])
