@@ -39,7 +39,9 @@ class _Threads:
         """However it ends, `call` has ended too, or will never begin."""
         if self._is_released:
             return call()  # A closed client refuses it at once.
-        job = self._pool.submit(_on_these_cuda_streams(call))
+        # A cancelled job stays in the pool's queue until a thread is free, and its buffers must not.
+        waiting = [_on_these_cuda_streams(call)]
+        job = self._pool.submit(lambda: waiting.pop()())
         try:
             return await asyncio.wrap_future(job)
         except asyncio.CancelledError:
@@ -53,6 +55,9 @@ class _Threads:
             if not job.cancel():
                 concurrent.futures.wait([job])
             raise
+        finally:
+            waiting.clear()
+            del job  # Its error holds this frame, and that cycle would keep the buffers until a garbage collection.
 
 
 def _on_these_cuda_streams(call: Callable[[], Result]) -> Callable[[], Result]:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from tensorway.cache.client.kept_errors import detached
 from tensorway.errors import UsageError
 from tensorway.weights.chunks import Chunk, Spec
 from tensorway.weights.manifest import Layout
@@ -34,7 +35,7 @@ class Ranks:
         except Exception as error:
             if not self._groups:
                 raise
-            outcome = error
+            outcome = detached(error)
         outcomes = {self.rank: outcome}
         # Along one axis of the mesh after another, since a group of all its ranks may not exist.
         for group in self._groups:
@@ -42,7 +43,7 @@ class Ranks:
             dist.all_gather_object(gathered, outcomes, group)
             outcomes = dict(sorted((item for each in gathered for item in each.items()), key=lambda item: item[0]))
         if errors := [each for each in outcomes.values() if isinstance(each, Exception)]:
-            raise errors[0]
+            raise detached(errors[0])
         return outcomes
 
     def on_leader(self, work: Callable[[], _Result]) -> _Result:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tensorway.cache.client.fan_out import fan_out
+from tensorway.cache.client.kept_errors import detached
 from tensorway.cache.client.members import Members
 from tensorway.cache.messages import VIEWS, AdoptRequest, Offer, View, ViewRequest, WeightsRequest
 from tensorway.cluster import static_list
@@ -37,7 +38,7 @@ def ask_views(members: Members, addresses: Sequence[str], *, need_one: bool = Tr
     answers = fan_out(ask, addresses)
     views = {address: view for address, view in zip(addresses, answers, strict=True) if isinstance(view, View)}
     if need_one and not views:
-        raise next(error for error in answers if isinstance(error, Exception))
+        raise detached(next(error for error in answers if isinstance(error, Exception)))
     return views
 
 

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from tensorway.cache.client.kept_errors import detached
+
 MAX_THREADS = 64
 
 Item = TypeVar("Item")
@@ -31,7 +33,7 @@ def fan_out(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Resul
             try:
                 results[number] = work(items[number])
             except Exception as error:
-                results[number] = error
+                results[number] = detached(error)
 
     def help_out() -> None:
         lock = threading.Lock()

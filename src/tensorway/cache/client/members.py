@@ -8,6 +8,7 @@ import msgspec
 
 from tensorway import _native, forks
 from tensorway.cache.client.fan_out import fan_out
+from tensorway.cache.client.kept_errors import detached
 from tensorway.cache.client.node_client import NodeClient
 from tensorway.cache.client.pool import ClientOptions
 from tensorway.cluster.member_list import STATIC, MemberList
@@ -100,6 +101,6 @@ def dial(nodes: Sequence[NodeClient], at_once: int) -> None:
             break
     for node, error in errors.items():
         if not isinstance(error, UnavailableError) or len(errors) == len(nodes) or node.offer:
-            raise error
+            raise detached(error)
     for node, error in errors.items():
         node.note_down(error)

@@ -1,6 +1,5 @@
 """The client of one node: it retries what is safe to retry, and reconnects after faults, restarts and forks."""
 
-import copy
 import dataclasses
 import errno
 import logging
@@ -16,6 +15,7 @@ import msgspec
 
 from tensorway import _native, forks, host
 from tensorway._native import Call
+from tensorway.cache.client.kept_errors import detached
 from tensorway.cache.client.pool import ClientOptions, ConnectionPool, Mapping, PooledConnection, describe
 from tensorway.cache.messages import CAPABILITIES, PINS, Greeting, Offer
 from tensorway.errors import TensorwayError, UnavailableError, UsageError, VersionError
@@ -142,7 +142,7 @@ class NodeClient:
         try:
             self._fail(pool, OSError(code, os.strerror(code)), retry=code == errno.ESTALE or not is_write)
         except UnavailableError as error:
-            return copy.copy(error)  # with no traceback: see Router._on
+            return detached(error)
         return None
 
     def ask(self, request: msgspec.Struct, reply: Any) -> Any:
@@ -253,7 +253,7 @@ class NodeClient:
 
     def _fail(self, pool: ConnectionPool, error: OSError, *, retry: bool) -> None:
         if isinstance(error, UnavailableError):
-            raise error
+            raise detached(error)
         pool.abandon()
         if isinstance(error, TimeoutError):
             self._note_down(pool, error, math.inf)

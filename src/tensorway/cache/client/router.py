@@ -1,6 +1,5 @@
 """Sends each key of a call to its node, and tries again when the members have changed under it."""
 
-import copy
 import logging
 import threading
 import time
@@ -13,6 +12,7 @@ from tensorway._native import Batch, Call, Counting, Part
 from tensorway.cache.client import scatter
 from tensorway.cache.client.discovery import POLL_SECONDS, Discovery, no_members
 from tensorway.cache.client.fan_out import fan_out
+from tensorway.cache.client.kept_errors import detached
 from tensorway.cache.client.members import MemberMap, Members
 from tensorway.cache.client.node_client import NodeClient
 from tensorway.cache.client.reports import Reports
@@ -109,7 +109,7 @@ class Router:
         answers: list[tuple[Member, Result | Exception]] = []
 
         def attempt(known: MemberMap) -> Errors:
-            def work_on(number: int) -> Result | UnavailableError:
+            def work_on(number: int) -> Result:
                 return self._on(known, number, lambda node: work(node, _revision_for(node, known.member_list)))
 
             results = fan_out(work_on, range(len(known.nodes)))
@@ -156,8 +156,8 @@ class Router:
     def _run_parts(
         self, known: MemberMap, call: Call, batch: Batch, parts: list[Part], seconds: float = 0.0, *, merge: bool = True
     ) -> Errors:
-        def work_on(part: Part) -> UnavailableError | None:
-            return self._on(known, part.member, lambda node: node.run(call, part, seconds))
+        def work_on(part: Part) -> None:
+            self._on(known, part.member, lambda node: node.run(call, part, seconds))
 
         left, errors = parts, Errors()
         try:
@@ -200,25 +200,19 @@ class Router:
             if self.members.is_closed or time.monotonic() >= deadline:
                 return errors
 
-    def _on(self, known: MemberMap, number: int, work: Callable[[NodeClient], Result]) -> Result | UnavailableError:
-        """Returns an outage as a copy, with no traceback.
-
-        A kept error forms a cycle with its frames, which would hold the caller's buffers until a garbage collection.
-        """
+    def _on(self, known: MemberMap, number: int, work: Callable[[NodeClient], Result]) -> Result:
         member, node = known.member_list.members[number], known.nodes[number]
         if node is None:
-            return UnavailableError(f"The node at {member.address} is down, or is being removed from the cluster.")
+            raise UnavailableError(f"The node at {member.address} is down, or is being removed from the cluster.")
         try:
             try:
                 return work(node)
             except _native.Moved:
-                return self._catch_up(known, member, node)
-        except UnavailableError as error:
-            return copy.copy(error)
+                raise self._catch_up(known, member, node) from None
         except UsageError:
             if self.members.is_closed or node in self.members.map.nodes:
                 raise
-            return UnavailableError(f"The node at {member.address} has left the cluster.")
+            raise UnavailableError(f"The node at {member.address} has left the cluster.") from None
 
     def _catch_up(self, known: MemberMap, member: Member, node: NodeClient) -> UnavailableError:
         """Either this client is behind and learns from the node, or the node is, and is given a moment."""
@@ -243,6 +237,7 @@ class Router:
                 self._is_watched = True
 
     def _note_failure(self, error: TensorwayError) -> None:
+        error = detached(error)
         if type(error) is not type(self._failure):
             log.warning("%s Calls miss until then.", error)
         self._failure = error
@@ -268,7 +263,7 @@ def leading_run(batch: Batch) -> int:
 def raise_first(errors: Iterable[Exception]) -> None:
     """Raises a real error in preference to an outage."""
     if error := min(errors, key=lambda error: isinstance(error, UnavailableError), default=None):
-        raise copy.copy(error) if isinstance(error, UnavailableError) else error  # See Router._on.
+        raise detached(error)
 
 
 def own_scope(given_token: str | None) -> Scope | None:
