@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import errno
 import gc
+import socket
 import weakref
 
 import numpy as np
 import pytest
 
+import tensorway
 from faults import Proxy
 from support import MIB, Program, eventually, listed
 from tensorway import Status, UnavailableError, UsageError, aio
@@ -75,6 +77,18 @@ def test_connecting_to_a_dead_node_keeps_nothing_of_its_caller(node, connect):
     check_lets_go(fail)
     with contextlib.ExitStack() as stack:
         check_lets_go(lambda buffer: stack.enter_context(connect_lazily(node.address)))
+
+
+def test_a_name_that_does_not_resolve_keeps_nothing_of_its_caller(monkeypatch):
+    def look_up(*arguments, **options):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    def fail(buffer):
+        with contextlib.suppress(UnavailableError):
+            tensorway.connect("gone.invalid:7411", timeout=20)
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    check_lets_go(fail)
 
 
 def test_a_kept_fault_still_has_its_cause_and_a_bug_its_traceback(node, connect):

@@ -1,5 +1,6 @@
 """The client's side of the handshake."""
 
+import copy
 import hmac
 import os
 import socket
@@ -40,7 +41,7 @@ def resolve(address: Address, deadline: float) -> list[Endpoint]:
         try:
             result.set_result(look_up(0))
         except OSError as error:
-            result.set_exception(error)
+            result.set_exception(copy.copy(error))
 
     try:
         return look_up(socket.AI_NUMERICHOST)
@@ -49,7 +50,10 @@ def resolve(address: Address, deadline: float) -> list[Endpoint]:
 
         result: Future[list[Endpoint]] = Future()
         threading.Thread(target=look_up_name, name="tensorway-resolve", daemon=True).start()
-        return result.result(_time_left(deadline))
+        if error := result.exception(_time_left(deadline)):
+            # The error itself would form a cycle with this frame, which would hold the callers' buffers.
+            raise copy.copy(error) from None
+        return result.result()
 
 
 def dial(endpoint: Endpoint, *, peer: str, token: str | None, greeting: bytes, deadline: float) -> Dialed:
