@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from tensorway.errors import UsageError
+
 VERSION = "0.1.0"
 DEFAULT_PORT = 7411
 DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
@@ -19,6 +21,8 @@ def path_variable(name: str) -> Path | None:
 
 
 def typed_path(text: str) -> Path:
+    if "\0" in text:
+        raise UsageError(f"The path {text!r} holds a NUL. If a backslash stood before a 0, use forward slashes.")
     # Unlike Path.expanduser, this leaves an unknown user's name as it is, as a shell does.
     return Path(os.path.expanduser(text))  # noqa: PTH111
 

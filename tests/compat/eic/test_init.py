@@ -201,6 +201,14 @@ def test_a_log_dir_that_cannot_be_made_costs_only_the_log(new_client, tmp_path, 
     assert "file/logs cannot be written" in caplog.text
 
 
+@pytest.mark.parametrize("field", ["log_dir", "flag_file"])
+def test_a_path_whose_backslash_became_a_nul_fails_init_with_a_code(node, caplog, field):
+    option = eic.InitOption()
+    setattr(option, field, "logs\0a")
+    assert eic.Client().init("test", node.address, option) == FAILED
+    assert "holds a NUL" in caplog.text
+
+
 def test_write_once_keys_with_replicas_outlast_a_node(start_node, init_option):
     nodes, client = [start_node(), start_node()], eic.Client()
     option = init_option("--tensorway_write_once", "--tensorway_replicas=2", "--eic_client_rpc_timeout_in_ms=20000")
