@@ -132,7 +132,7 @@ def ask_over_ssh(location: Location, request: Open, *, interactive: bool) -> tup
 
         fd = near.detach()
         connection = Connection(fd, fd, peer=location.host, timeout=options.timeout)
-        connection.on_close = end_process
+        connection.on_close, connection.is_login = end_process, True
         if interactive and os.isatty(0):
             connection.timeout = max(options.timeout, _TYPING_SECONDS)
         try:

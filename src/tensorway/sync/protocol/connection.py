@@ -76,6 +76,8 @@ class Connection:
         self.requester: Connection | None = None
         # Within one process there is no delay to hide, and descriptors are scarcer.
         self.is_local = False
+        # ssh damages no byte, but whatever a login has left running writes to the same stream.
+        self.is_login = False
         # Those of the end that takes what is sent here, which may lie beyond the peer.
         self.capabilities: list[str] = []
         self.streams = Streams()
@@ -305,7 +307,7 @@ class Connection:
         body_bytes, payload_bytes, checksum = _HEADER.unpack_from(inbox)
         stripes, payload_bytes = divmod(payload_bytes, _STRIPES)
         if body_bytes > MAX_BODY_BYTES or payload_bytes > PIECE_BYTES:
-            raise self.violation("a message that is too long")
+            raise self._stray_output() if self.is_login else self.violation("a message that is too long")
         body: bytearray | memoryview
         if not payload_bytes and (end := _HEADER.size + body_bytes) <= len(inbox):
             body, self.payload = inbox[_HEADER.size : end], _NO_PAYLOAD
@@ -315,6 +317,8 @@ class Connection:
             content = self._read_exactly(body_bytes, payload_bytes, stripes)
             body, self.payload = content[:body_bytes], content[body_bytes:]
         if xxh3_64_intdigest(self.payload, xxh3_64_intdigest(body)) != checksum:
+            if self.is_login:
+                raise self._stray_output()
             raise LostError(f"Bytes from {self.peer} were damaged on the way. Check the network, and run it again.")
         try:
             message: Message = _decode(body)
@@ -393,6 +397,12 @@ class Connection:
         for fd, mask in events.items():
             poller.register(fd, mask)
         return poller.poll(min(max(seconds, 0) * 1000, 1 << 30))
+
+    def _stray_output(self) -> SyncError:
+        return SyncError(
+            f"Another program on {self.peer} printed into the sync's stream. "
+            "If a login script starts one in the background, send its output to /dev/null."
+        )
 
     def _hung_up(self) -> LostError:
         return LostError(f"{self.peer} hung up before the end. Check that it is running, and run the sync again.")
