@@ -12,7 +12,7 @@ import pytest
 
 import tensorway
 from faults import Proxy
-from support import MIB, Program, eventually, listed
+from support import MIB, Program, eventually, listed, reserve_port
 from tensorway import Status, UnavailableError, UsageError, aio
 from tensorway.cache.client import connect_lazily, streams
 from tensorway.cache.client.fan_out import fan_out
@@ -77,6 +77,19 @@ def test_connecting_to_a_dead_node_keeps_nothing_of_its_caller(node, connect):
     check_lets_go(fail)
     with contextlib.ExitStack() as stack:
         check_lets_go(lambda buffer: stack.enter_context(connect_lazily(node.address)))
+
+
+def test_connecting_to_an_etcd_that_is_down_keeps_nothing_of_its_caller():
+    address = f"etcd://127.0.0.1:{reserve_port()}/prod"
+
+    def fail(buffer):
+        with contextlib.suppress(UnavailableError):
+            tensorway.connect(address)
+
+    fail(None)  # An import may leave cycles.
+    check_lets_go(fail)
+    with contextlib.ExitStack() as stack:
+        check_lets_go(lambda buffer: stack.enter_context(connect_lazily(address)))
 
 
 def test_a_name_that_does_not_resolve_keeps_nothing_of_its_caller(monkeypatch):

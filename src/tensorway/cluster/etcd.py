@@ -6,6 +6,7 @@ import http.client
 import json
 import os
 import time
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -103,6 +104,7 @@ class Etcd:
                 return self._logged_in(client, call)
             except (Etcd3Exception, OSError) as error:
                 causes.add(cause := _cause(error))
+                _clear_frames(error)
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise ProtocolError(
                     f"{client.base_url} does not answer as etcd 3.4 or later. Check the address."
@@ -152,6 +154,13 @@ def _file_setting(name: str) -> str | None:
     if path and not os.access(path, os.R_OK):
         raise UsageError(f"TENSORWAY_{name} names {path}, which cannot be read. Correct the path or its mode.")
     return str(path) if path else None
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """urllib3's frames hold their own errors, and that cycle would keep every caller's variables until a collection."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
 
 
 def _cause(error: BaseException) -> str:
