@@ -159,10 +159,13 @@ def test_two_ranks_gather_each_sample_once(folder, tmp_path):
         for rank in "01"
     ]
     try:
-        assert [rank.wait() for rank in ranks] == [0, 0]
+        for rank in ranks:
+            rank.wait()
     finally:
         for rank in ranks:
             rank.kill()
+    # The exit status cannot tell: a thread of gloo's that frees a tensor while Python shuts down aborts the process.
+    assert sorted(path.name for path in tmp_path.glob("passed-*")) == ["passed-0", "passed-1"]
 
 
 def test_the_example_is_killed_and_resumes_on_other_ranks():
@@ -199,6 +202,7 @@ def run_rank(folder, work):
     loader = fabric.setup_dataloaders(Loader(Dataset(folder), 4, shuffle=True))
     for _ in range(2):
         assert sorted(accelerate.utils.gather_object(labels(loader))) == list(range(53))
+    (work / f"passed-{accelerator.process_index}").touch()
 
 
 if __name__ == "__main__":
