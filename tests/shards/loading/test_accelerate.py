@@ -1,5 +1,6 @@
 """Run as a script, this is one rank of the test that needs two."""
 
+import gc
 import itertools
 import os
 import subprocess
@@ -159,13 +160,10 @@ def test_two_ranks_gather_each_sample_once(folder, tmp_path):
         for rank in "01"
     ]
     try:
-        for rank in ranks:
-            rank.wait()
+        assert [rank.wait() for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()
-    # The exit status cannot tell: a thread of gloo's that frees a tensor while Python shuts down aborts the process.
-    assert sorted(path.name for path in tmp_path.glob("passed-*")) == ["passed-0", "passed-1"]
 
 
 def test_the_example_is_killed_and_resumes_on_other_ranks():
@@ -202,8 +200,10 @@ def run_rank(folder, work):
     loader = fabric.setup_dataloaders(Loader(Dataset(folder), 4, shuffle=True))
     for _ in range(2):
         assert sorted(accelerate.utils.gather_object(labels(loader))) == list(range(53))
-    (work / f"passed-{accelerator.process_index}").touch()
 
 
 if __name__ == "__main__":
     run_rank(*map(Path, sys.argv[1:]))
+    # A thread of gloo's that frees a tensor while Python shuts down aborts the process, so they must end first.
+    gc.collect()
+    torch.distributed.destroy_process_group()
