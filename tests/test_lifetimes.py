@@ -92,6 +92,19 @@ def test_connecting_to_an_etcd_that_is_down_keeps_nothing_of_its_caller():
         check_lets_go(lambda buffer: stack.enter_context(connect_lazily(address)))
 
 
+def test_an_etcd_that_is_down_leaves_alone_the_error_that_its_caller_is_handling():
+    def fail(step):
+        raise KeyError
+
+    try:
+        fail(7)
+    except KeyError as error:
+        with pytest.raises(UnavailableError, match="Connection refused"):
+            tensorway.connect(f"etcd://127.0.0.1:{reserve_port()}/prod")
+        frame = error.__traceback__.tb_next.tb_frame
+    assert frame.f_locals == {"step": 7}
+
+
 def test_a_name_that_does_not_resolve_keeps_nothing_of_its_caller(monkeypatch):
     def look_up(*arguments, **options):
         raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")

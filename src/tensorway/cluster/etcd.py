@@ -5,9 +5,10 @@ import errno
 import http.client
 import json
 import os
+import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from tensorway import settings
@@ -97,14 +98,16 @@ class Etcd:
             client.session.close()
 
     def _attempt(self, call: Callable[[Etcd3Client], Result]) -> Result:
-        causes = set()
+        causes, callers_own = set(), sys.exception()
         for _ in list(self._clients):
             client = self._clients[0]
             try:
                 return self._logged_in(client, call)
             except (Etcd3Exception, OSError) as error:
-                causes.add(cause := _cause(error))
-                _clear_frames(error)
+                causes.add(cause := _cause(error, callers_own))
+                # urllib3's frames hold their own errors, a cycle that keeps the callers' variables until a collection.
+                for layer in _layers(error, callers_own):
+                    traceback.clear_frames(layer.__traceback__)
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise ProtocolError(
                     f"{client.base_url} does not answer as etcd 3.4 or later. Check the address."
@@ -125,13 +128,13 @@ class Etcd:
         raise kind(f"Cannot use etcd at {endpoints}: {cause}. See that it runs, and check the address. {_TLS_REMEDY}")
 
     def _logged_in(self, client: Etcd3Client, call: Callable[[Etcd3Client], Result]) -> Result:
-        headers = client.session.headers
+        headers, callers_own = client.session.headers, sys.exception()
         if "Authorization" in headers:
             try:
                 return call(client)
             except Etcd3Exception as error:
                 # Its tokens expire, and do not outlive a restart or a change of roles.
-                if "auth" not in _cause(error):
+                if "auth" not in _cause(error, callers_own):
                     raise
                 del headers["Authorization"]
         if self._user:
@@ -156,19 +159,18 @@ def _file_setting(name: str) -> str | None:
     return str(path) if path else None
 
 
-def _clear_frames(error: BaseException | None) -> None:
-    """urllib3's frames hold their own errors, and that cycle would keep every caller's variables until a collection."""
-    while error:
-        traceback.clear_frames(error.__traceback__)
+def _layers(error: BaseException | None, callers_own: BaseException | None) -> Iterator[BaseException]:
+    """An error and those within it, short of the one that the caller was already handling."""
+    while error and error is not callers_own:
+        yield error
         error = error.__cause__ or error.__context__
 
 
-def _cause(error: BaseException) -> str:
+def _cause(error: BaseException, callers_own: BaseException | None) -> str:
     """etcd's own message, or else the innermost of the many layers' errors."""
     with contextlib.suppress(ValueError, LookupError, TypeError):
         return str(json.loads(getattr(error, "detail_text", ""))["message"])
-    while inner := error.__cause__ or error.__context__:
-        error = inner
+    *_, error = _layers(error, callers_own)
     if type(error) is http.client.BadStatusLine:  # Its text is the peer's own bytes.
         return "what answers there does not speak HTTP"
     text = getattr(error, "detail_text", None) or getattr(error, "strerror", None) or str(error)
