@@ -105,9 +105,7 @@ class Etcd:
                 return self._logged_in(client, call)
             except (Etcd3Exception, OSError) as error:
                 causes.add(cause := _cause(error, callers_own))
-                # urllib3's frames hold their own errors, a cycle that keeps the callers' variables until a collection.
-                for layer in _layers(error, callers_own):
-                    traceback.clear_frames(layer.__traceback__)
+                _clear_frames(error, callers_own)
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise ProtocolError(
                     f"{client.base_url} does not answer as etcd 3.4 or later. Check the address."
@@ -164,6 +162,12 @@ def _layers(error: BaseException | None, callers_own: BaseException | None) -> I
     while error and error is not callers_own:
         yield error
         error = error.__cause__ or error.__context__
+
+
+def _clear_frames(error: BaseException, callers_own: BaseException | None) -> None:
+    """urllib3's frames hold their own errors, and that cycle would keep every caller's variables until a collection."""
+    for layer in _layers(error, callers_own):
+        traceback.clear_frames(layer.__traceback__)
 
 
 def _cause(error: BaseException, callers_own: BaseException | None) -> str:
